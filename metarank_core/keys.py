@@ -1,0 +1,15 @@
+"""Content keys: equal content has an equal key, on every machine."""
+
+import hashlib
+import json
+
+KEY_LENGTH = 32
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:KEY_LENGTH]
+
+
+def content_key(*parts: object) -> str:
+    """The key of any values that JSON can hold."""
+    return digest(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode())
