@@ -1,0 +1,1 @@
+"""The built-in metrics. Every `@metric` function in a module of this package is found by the registry."""
