@@ -128,6 +128,8 @@ def _describe(
         )
     if not isinstance(version, int):
         raise InputError(f"The version of the metric {name} must be a whole number, not {version!r}.")
+    # Code that was run by `exec` has no module.
+    module = getattr(function, "__module__", None) or "__main__"
     return Metric(
         name=name,
         version=version,
@@ -135,14 +137,14 @@ def _describe(
         parts=(name,),
         needs_logits=needs_logits,
         function=function,
-        source=source or f"{function.__module__}:{getattr(function, '__qualname__', '<unnamed>')}",
+        source=source or f"{module}:{getattr(function, '__qualname__', '<unnamed>')}",
     )
 
 
 def _register(metric: Metric) -> Metric:
     _by_name([*builtin_metrics().values(), *_registered.values(), metric])
     # Entry points are not loaded for this check: the caller may be one of them, half imported.
-    package = metric.function.__module__.partition(".")[0]
+    package = re.split("[.:]", metric.source or "")[0]
     for entry_point in _entry_points():
         if entry_point.name == metric.name and entry_point.module.partition(".")[0] != package:
             raise InputError(f"The metric name {metric.name!r} is already taken by {entry_point.value}.")

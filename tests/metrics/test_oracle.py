@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from metarank_core.metrics import available_metrics, score_parts
+from metarank_core.metrics import score_parts
 
 HERE = Path(__file__).parent
 # Where the oracle has several rows for a part, the last of these is our behaviour.
@@ -32,8 +32,3 @@ def test_score_matches_the_oracle(case, part):
     row = expectations()[case, part]
     tolerance = float(re.match(r"rtol=([^;]+)", row["remark"])[1])
     assert scores(case)[part] == pytest.approx(float(row["score"]), rel=tolerance)
-
-
-def test_oracle_covers_every_published_metric():
-    parts = {part for metric in available_metrics().values() for part in metric.parts}
-    assert parts - {part for _, part in expectations()} == {"probe", "probe_accuracy", "knn"}

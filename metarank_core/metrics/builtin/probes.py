@@ -113,7 +113,7 @@ def _left_out_scores(cosines: Floats, classes: Classes) -> Floats:
     Each regression is on class indicators standardised over its own rows, and is mapped back with the mean
     and deviation over all rows. So the class that is a row short loses neither level nor spread.
     """
-    inverse = np.linalg.inv(_ridged_kernel(cosines))
+    inverse = np.linalg.inv(_ridged_kernel(cosines)).astype(np.float64, copy=False)
     diagonal = inverse.diagonal().copy()
     np.fill_diagonal(inverse, 0)
     # Without row i, the prediction for it weights row j's target by -inverse[i, j] / inverse[i, i].
