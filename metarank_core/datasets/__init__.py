@@ -1,0 +1,10 @@
+"""Reading and checking pictures.
+
+Only listing is exported here, because it needs no numerical library. Import `decoding`, `sampling`,
+`health`, `packs` and `splitting` by their own paths.
+"""
+
+from metarank_core.datasets.dataset import SPLITS, Dataset, Picture, ReadOptions, Skipped, UnreadablePicture
+from metarank_core.datasets.opening import open_dataset
+
+__all__ = ["SPLITS", "Dataset", "Picture", "ReadOptions", "Skipped", "UnreadablePicture", "open_dataset"]

@@ -1,0 +1,161 @@
+"""Zip and tar archives, read in place: no member's name ever becomes a path on disk."""
+
+import bz2
+import gzip
+import io
+import lzma
+import stat
+import tarfile
+import tempfile
+import threading
+import zipfile
+import zlib
+from contextlib import ExitStack, suppress
+from typing import IO
+
+from metarank_core.datasets import limits
+from metarank_core.datasets.dataset import Skipped, UnreadablePicture
+from metarank_core.datasets.names import is_clutter
+from metarank_core.datasets.sources import Entry, Source
+from metarank_core.errors import InputError
+
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, EOFError)
+_CHUNK_BYTES = 2**23
+_ZIP_ENCRYPTED, _ZIP_UTF8_NAME = 0x1, 0x800
+_LINK = "a link, which is not followed in an archive"
+
+
+def open_archive(file: IO[bytes], name: str, whole: Entry, *, remote: bool) -> Source:
+    """Tell the kind of archive from its content. The source that is returned owns `file`."""
+    with ExitStack() as on_failure:
+        on_failure.callback(file.close)
+        start = file.read(tarfile.BLOCKSIZE)
+        file.seek(0)
+        try:
+            source: Source
+            if start[257:262] != b"ustar" and start.startswith(b"PK"):
+                source = ZipArchive(file, name, whole)
+            else:
+                stream = _decompressed(file, start, name)
+                if remote or stream is not file:
+                    # Such a stream cannot be read at random, and listing it reads all of it anyway.
+                    copy = on_failure.enter_context(tempfile.TemporaryFile())
+                    while chunk := stream.read(_CHUNK_BYTES):
+                        copy.write(chunk)
+                        limits.check_expansion(whole.size, copy.tell(), name)
+                    file.close()
+                    file = copy
+                source = TarArchive(file, name, whole)
+        except (*_DAMAGE, NotImplementedError, UnicodeDecodeError) as error:
+            raise InputError(
+                f"{name} is cut short or damaged ({error}). Copy or download it again."
+            ) from error
+        on_failure.pop_all()
+    return source
+
+
+class ZipArchive(Source):
+    kind = "zip archive"
+
+    def __init__(self, file: IO[bytes], name: str, whole: Entry) -> None:
+        super().__init__()
+        self._file = file
+        self._archive = zipfile.ZipFile(file)
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        members = self._archive.infolist()
+        limits.check_file_count(len(members), name)
+        limits.check_expansion(whole.size, sum(member.file_size for member in members), name)
+        for member in members:
+            written = member.filename
+            if not written.isascii() and not member.flag_bits & _ZIP_UTF8_NAME:
+                # macOS and Info-ZIP write UTF-8 names without saying so.
+                with suppress(UnicodeError):
+                    written = written.encode("cp437").decode()
+            if (path := _member_path(written, name)) is None or written.endswith(("/", "\\")):
+                continue
+            if member.flag_bits & _ZIP_ENCRYPTED:
+                raise InputError(f"{name} needs a password. Unpack it and give the folder.")
+            if stat.S_ISLNK(member.external_attr >> 16):
+                self.skipped.append(Skipped(path, _LINK))
+            else:
+                self._members[path] = member
+        self.entries = [Entry(path, each.file_size, str(each.CRC)) for path, each in self._members.items()]
+
+    def open(self, path: str) -> IO[bytes]:
+        return self._archive.open(self._members[path])
+
+    def read(self, path: str) -> bytes:
+        try:
+            with self.open(path) as member:
+                # Asking for the stated size keeps a member that understates it from filling the memory.
+                return member.read(self._members[path].file_size)
+        except (*_DAMAGE, NotImplementedError) as error:
+            raise UnreadablePicture(f"cannot be unpacked: {error}") from error
+
+    def close(self) -> None:
+        self._archive.close()
+        self._file.close()
+
+
+class TarArchive(Source):
+    kind = "tar archive"
+
+    def __init__(self, file: IO[bytes], name: str, whole: Entry) -> None:
+        super().__init__()
+        self._file = file
+        self._lock = threading.Lock()
+        self._spans: dict[str, tuple[int, int]] = {}
+        file.seek(0)
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            for count, member in enumerate(archive, start=1):
+                limits.check_file_count(count, name)
+                if (path := _member_path(member.name, name)) is None or member.isdir():
+                    continue
+                if member.isreg() and not member.issparse():
+                    self._spans[path] = (member.offset_data, member.size)
+                elif member.islnk() and (first := member.linkname.removeprefix("./")) in self._spans:
+                    self._spans[path] = self._spans[first]
+                else:
+                    linked = member.issym() or member.islnk()
+                    self.skipped.append(Skipped(path, _LINK if linked else "a special file"))
+            # tarfile takes a cut between two members, or a damaged header, for the end.
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise EOFError("its end marker is missing")
+        # Members have no checksum and often a fixed time, so the archive's own stamp stands in.
+        self.entries = [Entry(path, size, whole.stamp) for path, (_, size) in self._spans.items()]
+
+    def open(self, path: str) -> IO[bytes]:
+        offset, size = self._spans[path]
+        with self._lock:
+            self._file.seek(offset)
+            return io.BytesIO(self._file.read(size))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _decompressed(file: IO[bytes], start: bytes, name: str) -> IO[bytes] | io.BufferedIOBase:
+    if start[257:262] == b"ustar":
+        return file
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=file, mode="rb")
+    if start.startswith(b"BZh"):
+        return bz2.BZ2File(file)
+    if start.startswith(b"\xfd7zXZ"):
+        return lzma.LZMAFile(file)
+    raise InputError(
+        f"{name} is {'not a dataset' if start else 'empty'}. Give a folder of pictures, a zip or tar archive "
+        "of one, or a Parquet file; a label table goes with --labels."
+    )
+
+
+def _member_path(written: str, archive: str) -> str | None:
+    """A member's relative path, or None for clutter."""
+    parts = written.replace("\\", "/").split("/")
+    if ".." in parts or (not parts[0] and any(parts)):
+        raise InputError(
+            f"{archive} has a member that points outside it, {written!r}. Pack it again with relative paths."
+        )
+    parts = [part for part in parts if part not in ("", ".")]
+    return None if not parts or any(map(is_clutter, parts)) else "/".join(parts)

@@ -1,0 +1,155 @@
+"""Splits and classes from the folders that pictures are in."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from metarank_core.datasets import names
+from metarank_core.datasets.dataset import SPLITS, Listing, Picture, some
+from metarank_core.datasets.sources import Entry
+from metarank_core.errors import InputError
+
+# Pictures by the folders that lead to them.
+Tree = dict[tuple[str, ...], list[Entry]]
+
+
+class NoClassFolders(InputError):
+    """The folders give no labels, so a table must. `could_be_classes`: they will do if no table does."""
+
+    def __init__(self, message: str, could_be_classes: bool = False) -> None:
+        super().__init__(message)
+        self.could_be_classes = could_be_classes
+
+
+def read_class_folders(
+    pictures: list[Entry], name: str, class_depth: int | None, listing: Listing, *, has_tables: bool
+) -> None:
+    """Fill `listing`, or raise and leave it untouched."""
+    folders = defaultdict(list)
+    for entry in pictures:
+        folders[entry.path.rpartition("/")[0]].append(entry)
+    tree = {tuple(path.split("/")) if path else (): entries for path, entries in sorted(folders.items())}
+    tree, loose = _unwrap(tree)
+    tree = _with_splits_first(tree)
+    branches = _branches(tree)
+    split_of = _split_folders(branches, class_depth)
+
+    found = Listing()
+    parts = [("train", tree)]
+    if split_of:
+        loose += tree.get((), [])
+        parts = [
+            (split, branches[folder]) for split in SPLITS for folder in split_of if split_of[folder] == split
+        ]
+        for folder, branch in branches.items():
+            if split_of.get(folder) not in SPLITS:
+                reason = "unlabelled" if folder in split_of else "beside the split folders, in none of them"
+                found.leave_out(_paths(branch), reason)
+
+    known: set[str] = set()
+    for split, part in parts:
+        part, above = _unwrap(part, known)
+        if set(part) == {()}:
+            if split == "train" and not known:
+                raise _no_classes(name, part[()])
+            found.leave_out(_paths({(): above + part[()]}), "unlabelled")
+            continue
+        loose += above + part.get((), [])
+        part = {folder: entries for folder, entries in part.items() if folder}
+        if has_tables and not known and all(names.is_container(folder[0]) for folder in part):
+            raise NoClassFolders(f"The folders of {name} look like batches.", could_be_classes=True)
+        for folder, label in _labels(part, class_depth, found).items():
+            labelled = [Picture(path, label, size, stamp) for path, size, stamp in part[folder]]
+            found.splits.setdefault(split, []).extend(labelled)
+            if split == "train":
+                known.add(label.casefold())
+    if has_tables and len(loose) > len(pictures) / 2:
+        raise NoClassFolders(f"Most pictures of {name} are in no class folder.", could_be_classes=True)
+    found.leave_out(sorted(entry.path for entry in loose), "outside the class folders")
+
+    listing.layout = "with a folder for each class"
+    read_as = [f"{folder!r} as {split}" for folder, split in split_of.items() if split in found.splits]
+    listing.layout += f" in each split: {', '.join(read_as)}" if len(read_as) > 1 else ", all training data"
+    listing.splits = found.splits
+    listing.skipped += found.skipped
+    listing.warnings += dict.fromkeys(found.warnings)
+
+
+def _branches(tree: Tree) -> dict[str, Tree]:
+    branches: dict[str, Tree] = defaultdict(dict)
+    for folder, entries in tree.items():
+        if folder:
+            branches[folder[0]][folder[1:]] = entries
+    return dict(branches)
+
+
+def _unwrap(tree: Tree, classes: Collection[str] = ()) -> tuple[Tree, list[Entry]]:
+    """Descend through lone folders that are none of `classes`. Also returns the pictures passed on the way."""
+    passed: list[Entry] = []
+    while len(branches := _branches(tree)) == 1:
+        ((folder, branch),) = branches.items()
+        if names.clean(folder).casefold() in classes:
+            break
+        passed += tree.get((), [])
+        tree = branch
+    return tree, passed
+
+
+def _with_splits_first(tree: Tree) -> Tree:
+    """Turn CLASS/SPLIT into SPLIT/CLASS."""
+    inner = {names.split_named(folder[1]) if len(folder) > 1 else None for folder in tree if folder}
+    if None in inner or len(inner) < 2 or all(map(names.split_named, _branches(tree))):
+        return tree
+    return {(*folder[1:2], *folder[:1], *folder[2:]): entries for folder, entries in tree.items()}
+
+
+def _split_folders(branches: dict[str, Tree], class_depth: int | None) -> dict[str, str]:
+    """The top folders that are splits. A `train` among `bus` and `car` is a class."""
+    named = {folder: split for folder in branches if (split := names.split_named(folder))}
+    if len(named) == len(branches) and len(set(named.values())) > 1:
+        return named
+    with_classes = [folder for folder in named if len(_branches(_unwrap(branches[folder])[0])) > 1]
+    if not with_classes:
+        # Flat `train` and `test` folders, beside which there may be an odd one such as `samples`.
+        flat_splits = {"train", "test"} <= set(named.values()) and len(branches) <= len(named) + 1
+        return named if flat_splits else {}
+    if len(set(named.values())) > 1 or len(named) == len(branches):
+        return named
+    return named if class_depth is None and "train" in named.values() and len(branches) <= 3 else {}
+
+
+def _labels(tree: Tree, class_depth: int | None, listing: Listing) -> dict[tuple[str, ...], str]:
+    """The class of each folder."""
+    levels = {}
+    for folder in tree:
+        first, *rest = (names.clean(part) or part for part in folder)
+        while rest and (rest[-1] == first or names.is_container(rest[-1])) and class_depth is None:
+            rest.pop()
+        levels[folder] = (first, *rest)
+    if class_depth is None:
+        shallow, deep = (
+            tree[pick(levels, key=lambda each: len(levels[each]))][0].path for pick in (min, max)
+        )
+        depths = set(map(len, levels.values()))
+        if len(depths) > 1:
+            raise InputError(
+                f"Class folders are at mixed depths, as {shallow!r} and {deep!r} are. Give --class-depth 1 to "
+                f"take the outer folders as classes, or --class-depth {max(depths)} to take the inner ones."
+            )
+        if len(set(levels.values())) > len({level[0] for level in levels.values()}):
+            listing.warnings.append(
+                f"The outer folders are read as classes, with all that is in them, such as {deep!r}. "
+                f"If the inner folders are the classes, give --class-depth {max(depths)}."
+            )
+    return {folder: level[: class_depth or 1][-1] for folder, level in levels.items()}
+
+
+def _paths(tree: Tree) -> list[str]:
+    return sorted(entry.path for entries in tree.values() for entry in entries)
+
+
+def _no_classes(name: str, entries: list[Entry]) -> NoClassFolders:
+    folder = entries[0].path.rpartition("/")[0] or name
+    return NoClassFolders(
+        f"{name} has only one class or no labels: its training pictures are all in the folder {some([folder])}. "
+        "Put at least two classes in a folder each, or give a table of files and labels with --labels."
+    )

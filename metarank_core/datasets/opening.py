@@ -1,0 +1,162 @@
+"""From a path or URL to a listed dataset."""
+
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+from metarank_core.datasets import names
+from metarank_core.datasets.class_folders import NoClassFolders, read_class_folders
+from metarank_core.datasets.dataset import Dataset, Listing, ReadOptions, Skipped, counted, some
+from metarank_core.datasets.label_tables import likely_tables, read_label_tables
+from metarank_core.datasets.picture_files import choose_pictures
+from metarank_core.datasets.sources import LocalFolder, RemoteFolder, Source
+from metarank_core.errors import InputError
+
+_CONTAINER_SUFFIX = re.compile(r"(?<=.)\.(zip|tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|parquet)$", re.IGNORECASE)
+
+
+def open_dataset(location: str | Path, options: ReadOptions = ReadOptions()) -> Dataset:  # noqa: B008
+    """List a folder, archive or Parquet file, local or at an fsspec URL. No picture is read."""
+    if options.class_depth is not None and options.class_depth < 1:
+        raise InputError(f"--class-depth must be 1 or more, not {options.class_depth}.")
+    source, name = _open_source(str(location))
+    with ExitStack() as on_failure:
+        on_failure.callback(source.close)
+        dataset = _list_dataset(source, names.clean(_CONTAINER_SUFFIX.sub("", name)), options)
+        _check_classes(dataset)
+        on_failure.pop_all()
+    return dataset
+
+
+def _open_source(location: str) -> tuple[Source, str]:
+    source, name, is_file = _locate(location)
+    if is_file and names.extension(name) != "parquet":
+        from metarank_core.datasets.archives import open_archive
+
+        remote = isinstance(source, RemoteFolder)
+        try:
+            source = open_archive(source.open(name), name, source.entries[0], remote=remote)
+        except OSError as error:
+            if remote:
+                raise
+            raise InputError(f"{location} cannot be read: {error.strerror or error}.") from error
+    return source, name
+
+
+def _locate(location: str) -> tuple[Source, str, bool]:
+    """A listing of the folder or the one file at `location`, its name, and whether it is a file."""
+    try:
+        if "://" not in location:
+            if not location:
+                raise InputError("The path is empty. Give a folder of pictures or an archive of one.")
+            path = Path(location).expanduser().absolute()
+            if path.is_file():
+                return LocalFolder(path.parent, only=path.name), path.name, True
+            return LocalFolder(path), path.resolve().name, False
+
+        import fsspec
+
+        try:
+            filesystem, root = fsspec.url_to_fs(location, use_listings_cache=False)
+        except (ValueError, ImportError) as error:
+            raise InputError(f"{location} cannot be opened: {error}.") from error
+        parent, _, name = root.rstrip("/").rpartition("/")
+        if filesystem.info(root)["type"] == "file" and not location.endswith("/"):
+            return RemoteFolder(filesystem, parent, only=name), name, True
+        return RemoteFolder(filesystem, root), name, False
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise InputError(f"{location} does not exist. Check the path.") from error
+    except PermissionError as error:
+        raise InputError(f"{location} may not be read. Check its permissions or your credentials.") from error
+
+
+def _list_dataset(source: Source, name: str, options: ReadOptions) -> Dataset:
+    listing = Listing(skipped=source.skipped)
+    pictures, others = choose_pictures(source.entries, options, listing)
+    shards = [entry for entry in others if names.extension(entry.path) == "parquet"]
+    # A repository of shards may hold a few illustrations, and a folder of pictures a Parquet file of notes.
+    if shards and sum(shard.size for shard in shards) > sum(picture.size for picture in pictures):
+        from metarank_core.datasets.parquet import ParquetShards
+
+        reader = ParquetShards(source, shards, options)
+        if reader.holds_pictures or not pictures:
+            listing = reader.list_rows()
+            return Dataset(name, _with_one_class_mapping(listing), reader.read, source.close)
+    if not pictures:
+        found = f" It holds {some(sorted(entry.path for entry in others))}." if others else ""
+        wanted = (
+            "with those --extensions" if options.extensions else "(JPEG, PNG, TIFF, BMP, WebP and the like)"
+        )
+        raise InputError(
+            f"{name} has no pictures {wanted}.{found} Give a folder with a folder for each class."
+        )
+
+    tables = [entry for entry in others if names.extension(entry.path) in names.TABLE_EXTENSIONS]
+    used: list[str] = []
+    if options.labels is not None:
+        given = _given_table(str(options.labels), source)
+        used = read_label_tables(given, pictures, options, listing, required=True)
+    else:
+        try:
+            if options.file_column or options.label_column:
+                raise NoClassFolders(f"{name} has no label table that names its pictures. Give --labels.")
+            read_class_folders(pictures, name, options.class_depth, listing, has_tables=bool(tables))
+        except NoClassFolders as no_folders:
+            found_tables = {entry.path: source.read(entry.path) for entry in likely_tables(tables)}
+            used = read_label_tables(found_tables, pictures, options, listing, required=False)
+            if not used:
+                if not no_folders.could_be_classes:
+                    raise
+                read_class_folders(pictures, name, options.class_depth, listing, has_tables=False)
+    listing.skipped += (Skipped(each.path, "not a picture") for each in others if each.path not in used)
+    listing.layout = f"A {source.kind} {listing.layout}."
+    return Dataset(
+        name, _with_one_class_mapping(listing), lambda picture: source.read(picture.path), source.close
+    )
+
+
+def _given_table(location: str, dataset: Source) -> dict[str, bytes]:
+    """The table at a path or URL, or else the one of that name inside the dataset."""
+    if "://" not in location and not Path(location).expanduser().exists():
+        inside = [entry.path for entry in dataset.entries if f"/{entry.path}".endswith(f"/{location}")]
+        if inside:
+            return {path: dataset.read(path) for path in inside}
+    if "://" not in location and Path(location).expanduser().is_dir():
+        raise InputError(f"--labels takes a table, but {location} is a folder.")
+    source, name, _ = _locate(location)
+    return {name: source.read(name)}
+
+
+def _with_one_class_mapping(listing: Listing) -> Listing:
+    """Spell the classes of every split as training does, and report those that it lacks."""
+    if not listing.splits.get("train") and len(listing.splits) == 1:
+        listing.splits = {"train": listing.splits.popitem()[1]}
+    known = {picture.label for picture in listing.splits.get("train", ())}
+    spellings: dict[str, list[str]] = {}
+    for label in sorted(known):
+        spellings.setdefault(label.casefold(), []).append(label)
+    if alike := [label for labels in spellings.values() if len(labels) > 1 for label in labels]:
+        listing.warnings.append(f"Classes that differ only in case are kept apart: {some(alike, 6)}.")
+    for split in ("validation", "test"):
+        pictures = listing.splits.get(split, [])
+        unknown = {picture.label for picture in pictures} - known
+        renamed = {
+            label: same[0] for label in unknown if len(same := spellings.get(label.casefold(), [])) == 1
+        }
+        if renamed:
+            pictures[:] = [each._replace(label=renamed.get(each.label, each.label)) for each in pictures]
+        if missing := sorted(unknown - renamed.keys()):
+            listing.warnings.append(
+                f"The {split} split has {counted(len(missing), 'class')} that training lacks, "
+                f"which no score or accuracy includes: {some(missing, 10)}."
+            )
+    return listing
+
+
+def _check_classes(dataset: Dataset) -> None:
+    if not dataset.classes:
+        raise InputError(f"{dataset.name} has no labelled training pictures. Name their folder `train`.")
+    if len(dataset.classes) == 1:
+        raise InputError(
+            f"{dataset.name} has only one class, {dataset.classes[0]!r}. Classifying needs at least two."
+        )

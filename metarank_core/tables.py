@@ -1,0 +1,194 @@
+"""The one reader for delimited text, as people and spreadsheets save it."""
+
+import codecs
+import csv
+import io
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from metarank_core.errors import InputError
+
+GAPS = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"})
+
+_SEPARATORS = "\t;,|"
+_ROWS_SEARCHED_FOR_HEADER = 50
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\r|\n)', re.IGNORECASE)
+# For each decimal mark, the numbers that can be written with it.
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other} '\u2019]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+class Row(NamedTuple):
+    line: int
+    cells: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text, each with one cell for each of `columns`. `header` holds their names as written."""
+
+    name: str
+    columns: tuple[str, ...]
+    header: Row
+    rows: tuple[Row, ...]
+    separator: str
+
+    def texts(self, column: str) -> list[str]:
+        count = self.columns.count(column_name(column))
+        if count != 1:
+            fault = "more than one column" if count else "no column"
+            raise InputError(f"{self.name} has {fault} {column!r}. Its columns: {', '.join(self.columns)}.")
+        position = self.columns.index(column_name(column))
+        return [row.cells[position] for row in self.rows]
+
+    def has_percent_signs(self, column: str) -> bool:
+        return any("%" in text for text in self.texts(column))
+
+    def numbers(self, column: str) -> list[float | None]:
+        """The column under one notation, with None for gaps. `93,1 %` is 93.1."""
+        written = {
+            row.line: text
+            for row, text in zip(self.rows, self.texts(column), strict=True)
+            if text.casefold() not in GAPS
+        }
+        readings = {mark: {line: _number(text, mark) for line, text in written.items()} for mark in ".,"}
+
+        def cell(line: int) -> str:
+            return f"{self.name}, line {line}: {written[line]!r} in column {column!r}"
+
+        point_fails, comma_fails = (
+            [line for line, value in readings[mark].items() if value is None] for mark in ".,"
+        )
+        if neither := set(point_fails) & set(comma_fails):
+            raise InputError(f"{cell(min(neither))} is not a number. Correct it or leave it empty.")
+        if point_fails and comma_fails:
+            raise InputError(
+                f"{cell(point_fails[0])} has a decimal comma, but line {comma_fails[0]} has "
+                f"{written[comma_fails[0]]!r}. Use one notation in the whole column."
+            )
+        values = readings["," if point_fails else "."]
+        if not point_fails and not comma_fails:
+            for line, text in written.items():
+                # Only spreadsheets that write decimal commas group by points, and they separate by ";".
+                if values[line] != readings[","][line] and ("," in text or self.separator == ";"):
+                    raise InputError(
+                        f"{cell(line)} could be {values[line]:g} or {readings[','][line]:g}. "
+                        "Remove the thousands separators, or write one more decimal."
+                    )
+        if self.has_percent_signs(column):
+            for line, text in written.items():
+                if "%" not in text and 0 < abs(values[line] or 0) <= 1:
+                    raise InputError(
+                        f"{cell(line)} could be a share or a percentage, since other rows have a "
+                        "percent sign. Use one notation in the whole column."
+                    )
+        return [values.get(row.line) for row in self.rows]
+
+
+def column_name(text: str) -> str:
+    """`Train Size` and `train-size` are both `train_size`."""
+    return re.sub(r"[\s_-]+", "_", text.strip().casefold())
+
+
+def read_table(data: bytes, name: str, *, expected: Collection[str] = ()) -> Table:
+    """Read a table. Its header is the first row with most of the `expected` names, else the first full row.
+
+    An expected column that is absent is an error only when it is asked for.
+    """
+    text = _decode(data, name)
+    separators = _SEPARATORS
+    if declared := _SEPARATOR_LINE.match(text):
+        separators, text = declared[1], text[declared.end() :]
+    wanted = {column_name(column) for column in expected}
+    found = {separator: _find_header(text, separator, name, wanted) for separator in separators}
+    separator = max(separators, key=lambda candidate: found[candidate][0])
+    header = found[separator][1]
+    if header is None:
+        raise InputError(f"{name} is empty. A table needs a header and at least one row.")
+
+    width = len(header.cells)
+    rows = []
+    for line, cells in _parse(text, separator, name):
+        if line <= header.line or cells == header.cells:
+            continue
+        if any(cells[width:]):
+            raise InputError(
+                f"{name}, line {line} has more cells than the header on line {header.line}. "
+                f"Put quotes around values that contain {separator!r}."
+            )
+        rows.append(Row(line, cells + ("",) * (width - len(cells))))
+
+    used = [i for i in range(width) if header.cells[i] or any(row.cells[i] for row in rows)]
+    header, *rows = (Row(line, tuple(cells[i] for i in used)) for line, cells in (header, *rows))
+    columns = tuple(column_name(cell) or f"column_{i}" for i, cell in enumerate(header.cells, start=1))
+    return Table(name, columns, header, tuple(rows), separator)
+
+
+def _decode(data: bytes, name: str) -> str:
+    remedy = 'Save it as "CSV UTF-8".'
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}, line {line} is not UTF-8 text. {remedy}") from error
+    if "\0" in text:
+        raise InputError(f"{name} is not UTF-8 text. {remedy}")
+    return text
+
+
+def _parse(text: str, separator: str, name: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    line, odd_quotes = 1, text.count('"') % 2
+    try:
+        for cells in reader:
+            stripped = tuple(map(str.strip, cells))
+            if reader.line_num > line and odd_quotes:
+                raise csv.Error("a quote is never closed")
+            if any(stripped):
+                yield Row(line, stripped)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{name}, line {line} cannot be read: {error}. Check its quotes.") from error
+
+
+def _find_header(
+    text: str, separator: str, name: str, wanted: set[str]
+) -> tuple[tuple[int, int], Row | None]:
+    """How well the separator fits (names found, rows as wide as the header), and the header under it."""
+    rows = list(islice(_parse(text, separator, name), _ROWS_SEARCHED_FOR_HEADER))
+    if not rows:
+        return (-1, 0), None
+
+    def filled(row: Row) -> int:
+        return sum(map(bool, row.cells))
+
+    def names_found(row: Row) -> int:
+        return len(wanted.intersection(map(column_name, row.cells)))
+
+    usual = Counter(map(filled, reversed(rows))).most_common(1)[0][0]
+    first_full = next(row for row in rows if filled(row) >= usual)
+    # One name alone may be a title ("Labels") or a value, so it must stand in a row of a table's shape.
+    named = [row for row in rows if names_found(row) > 1 or (filled(row) > 1 and row.line <= first_full.line)]
+    header = max(named, key=names_found, default=first_full)
+    if not names_found(header):
+        header = first_full
+    alike = sum(len(row.cells) == len(header.cells) > 1 for row in rows)
+    return (names_found(header), alike), header
+
+
+def _number(text: str, decimal_mark: str) -> float | None:
+    text = re.sub(r"\s", " ", text).replace("\u2212", "-").strip(" %")
+    if not _NUMBER[decimal_mark].fullmatch(text):
+        return None
+    value = float(re.sub(rf"[^\deE+{decimal_mark}-]", "", text).replace(",", "."))
+    return value if math.isfinite(value) else None
