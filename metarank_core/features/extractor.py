@@ -1,0 +1,84 @@
+"""Run one pretrained network over pictures, as fast as the hardware allows."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import numpy as np
+import torch
+from PIL import Image
+
+from metarank_core.features.device import best_device, uses_bfloat16
+from metarank_core.features.folding import folding_batch_norms
+from metarank_core.features.outputs import Outputs
+from metarank_core.features.pixels import Normalise, stack_crops
+from metarank_core.settings import Precision
+from metarank_core.zoo.loading import Network, load_network
+from metarank_core.zoo.spec import ModelSpec
+
+# Small batches keep a CPU's activations in its cache.
+BATCH_SIZES = {"cpu": 8, "cuda": 64}
+TRIAL_PICTURES = 2
+LEAST_COSINE = 0.99
+
+
+class Extractor:
+    """Gives the input of a model's last linear layer, and its logits where it has a head."""
+
+    def __init__(self, spec: ModelSpec, precision: Precision = "auto") -> None:
+        self.spec = spec
+        self._precision = precision
+        self._device = best_device()
+        self._normalise = Normalise(spec.preprocessing).to(self._device)
+        self._network: Network = None
+
+    def __call__(self, images: Sequence[Image.Image], advance: Callable[[int], None] | None = None) -> Outputs:
+        if self._network is None:
+            self._network = self._fastest_faithful_network(images[:TRIAL_PICTURES])
+        size = BATCH_SIZES[self._device.type]
+        batches = []
+        for start in range(0, len(images), size):
+            batches.append(self._run(self._network, images[start : start + size]))
+            if advance:
+                advance(len(batches[-1].features))
+        outputs = Outputs.joined(batches)
+        if not np.isfinite(outputs.features).all():
+            raise FloatingPointError("its features are not finite (NaN or infinity)")
+        return outputs
+
+    def _fastest_faithful_network(self, trial: Sequence[Image.Image]) -> Network:
+        """Fold the norms and lower the precision, unless that changes the features of the trial pictures."""
+        network = self._load()
+        with folding_batch_norms(network) as folded:
+            exact = self._run(network, trial)
+        # Depthwise convolutions under batch norm (MobileNet, EfficientNet) lose accuracy in bfloat16 and gain little.
+        fragile = self._precision == "auto" and any(layer.groups == layer.in_channels for layer in folded)
+        if uses_bfloat16(self._precision, self._device) and not fragile:
+            _lower_to_bfloat16(network)
+        with suppress(RuntimeError):  # an operation that has no bfloat16 form
+            if _least_cosine(exact, self._run(network, trial)) >= LEAST_COSINE:
+                return network
+        return self._load()
+
+    def _load(self) -> Network:
+        return load_network(self.spec).to(self._device, memory_format=torch.channels_last)
+
+    @torch.inference_mode()
+    def _run(self, network: Network, images: Sequence[Image.Image]) -> Outputs:
+        pixels = self._normalise(stack_crops(images, self.spec.preprocessing).to(self._device))
+        maps = network.forward_features(pixels)
+        features = network.forward_head(maps, pre_logits=True).flatten(1).float().cpu().numpy()
+        return Outputs(features, network.forward_head(maps).float().cpu().numpy() if network.num_classes else None)
+
+
+def _lower_to_bfloat16(network: Network) -> None:
+    """All but the first convolution, where rounding the pixels costs the most and precision the least."""
+    stem = next((layer for layer in network.modules() if isinstance(layer, torch.nn.Conv2d)), None)
+    if stem is not None:
+        exact = {name: value.detach() for name, value in stem.state_dict().items()}
+        network.bfloat16()
+        stem.load_state_dict(exact, assign=True)
+        stem.register_forward_hook(lambda _layer, _inputs, output: output.bfloat16())
+
+
+def _least_cosine(first: Outputs, second: Outputs) -> float:
+    return float(torch.cosine_similarity(torch.tensor(first.features), torch.tensor(second.features)).min())

@@ -1,0 +1,47 @@
+"""How long a model takes for one picture on this machine."""
+
+import os
+import platform
+import statistics
+import time
+from contextlib import suppress
+from importlib.metadata import version
+
+from metarank_core.files import written_whole
+from metarank_core.keys import content_key
+from metarank_core.settings import cache_folder
+from metarank_core.zoo.spec import ModelSpec
+
+WARM_UP_RUNS, TIMED_RUNS = 2, 7
+# Timing a machine once while it is busy should not mislead for long.
+REMEMBERED_SECONDS = 24 * 3600
+
+
+def latency_ms(spec: ModelSpec) -> float:
+    """The median over single pictures in float32, as the model would be served without further work."""
+    machine = (platform.node(), os.cpu_count(), os.environ.get("CUDA_VISIBLE_DEVICES"), version("torch"))
+    remembered = cache_folder() / "latencies" / content_key(spec.key, machine)
+    with suppress(OSError, ValueError):
+        if time.time() - remembered.stat().st_mtime < REMEMBERED_SECONDS:
+            return float(remembered.read_text(encoding="ascii"))
+    latency = _measure(spec)
+    with suppress(OSError), written_whole(remembered) as partial:
+        partial.write_text(str(latency), encoding="ascii")
+    return latency
+
+
+def _measure(spec: ModelSpec) -> float:
+    import torch
+
+    from metarank_core.features.device import best_device
+    from metarank_core.zoo.loading import load_network
+
+    size, device = spec.preprocessing.size, best_device()
+    network, picture = load_network(spec).to(device), torch.zeros(1, 3, size, size, device=device)
+    seconds = []
+    with torch.inference_mode():
+        for _ in range(WARM_UP_RUNS + TIMED_RUNS):
+            began = time.perf_counter()
+            network(picture).cpu()
+            seconds.append(time.perf_counter() - began)
+    return round(1000 * statistics.median(seconds[WARM_UP_RUNS:]), 2)

@@ -1,0 +1,44 @@
+"""Save fine-tuned weights where timm can load them."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from metarank_core.finetune.learner import Learner
+from metarank_core.finetune.pictures import EVALUATION_CROP
+from metarank_core.zoo.loading import load_network
+
+
+def export_weights(learner: Learner, classes: Sequence[str], folder: Path) -> None:
+    """Write `model.safetensors` and `config.json`, for `timm.create_model("local-dir:FOLDER", pretrained=True)`."""
+    spec, preprocessing = learner.spec, learner.spec.preprocessing
+    network = load_network(spec)
+    network.reset_classifier(len(classes))
+    trained = learner.network.state_dict()
+    # Cutting each tensor to the exported shape drops the head's padding.
+    weights = {
+        name: trained[name][tuple(map(slice, value.shape))].to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, value in network.state_dict().items()
+    }
+    original = getattr(network, "pretrained_cfg", {})
+    config = {
+        "architecture": spec.architecture,
+        "num_classes": len(classes),
+        "label_names": list(classes),
+        "pretrained_cfg": {
+            **{key: original[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in original},
+            "num_classes": len(classes),
+            "input_size": (3, preprocessing.size, preprocessing.size),
+            "crop_pct": EVALUATION_CROP,
+            "crop_mode": "center",
+            **preprocessing.model_dump(include={"interpolation", "mean", "std"}),
+        },
+    }
+    if original.get("fixed_input_size"):
+        config["model_args"] = {"img_size": preprocessing.size}
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Whole jobs, shared by the command, the Python calls and the Prefect tasks."""

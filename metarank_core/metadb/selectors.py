@@ -1,0 +1,73 @@
+"""Fitted selectors in the store: arrays in safetensors and the rest in JSON, so nothing is pickled."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, TypeAdapter
+
+from metarank_core import __version__
+from metarank_core.keys import content_key
+from metarank_core.metadb.sealed import read_arrays, write_arrays
+from metarank_core.metadb.snapshots import Snapshot
+from metarank_core.metadb.starter import starter_key
+from metarank_core.metadb.store import Store
+from metarank_core.recipe import Objective
+from metarank_core.selection.selector import SELECTOR_VERSION, Selector
+
+SELECTORS = "selectors"
+_ARRAY = "$array"
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitted:
+    """All that a recommendation needs of a history."""
+
+    key: str
+    # The snapshot that it was fitted on. Later ones that add no result share it.
+    snapshot: int
+    # What the history's accuracies measure.
+    objective: Objective
+    datasets: int
+    selector: Selector
+    # Known accuracies by dataset signature, then recipe, then model.
+    measured: dict[str, dict[str, dict[str, float]]]
+
+
+def selector_key(snapshot: Snapshot, objective: Objective, *, starter: bool) -> str:
+    return content_key(snapshot.tables, objective, starter and starter_key(), SELECTOR_VERSION, __version__)
+
+
+def selector_path(key: str) -> str:
+    return f"{SELECTORS}/{key}.safetensors"
+
+
+def save_fitted(store: Store, fitted: Fitted) -> None:
+    arrays: dict[str, NDArray[Any]] = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            arrays[name := str(len(arrays))] = value
+            return {_ARRAY: name}
+        if isinstance(value, np.generic):
+            return value.item()
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+    outline = json.dumps(fitted, default=plain).encode()
+    write_arrays(store, selector_path(fitted.key), {**arrays, "outline": np.frombuffer(outline, np.uint8)})
+
+
+def load_fitted(store: Store, key: str) -> Fitted | None:
+    arrays = read_arrays(store, selector_path(key))
+    if arrays is None:
+        return None
+
+    def with_arrays(value: Mapping[str, Any]) -> Any:
+        return arrays[value[_ARRAY]] if value.keys() == {_ARRAY} else value
+
+    outline = json.loads(arrays["outline"].tobytes(), object_hook=with_arrays)
+    # A dataclass takes its configuration from the type around it.
+    return TypeAdapter(tuple[Fitted], config=ConfigDict(arbitrary_types_allowed=True)).validate_python((outline,))[0]

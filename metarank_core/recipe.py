@@ -1,0 +1,61 @@
+"""How a model is fine-tuned, and what the result is judged by."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+
+from metarank_core.keys import content_key
+
+Objective = Literal["accuracy", "balanced_accuracy", "macro_f1"]
+
+DEFAULT_RECIPE = "default"
+FEWEST_STEPS = 150
+MOST_STEPS = 10_000
+EPOCHS = 4
+
+
+class Recipe(BaseModel):
+    """AdamW with warm-up and cosine decay, on random crops. The defaults made the starter history."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    steps: int | None = Field(default=None, ge=1)
+    batch_size: int = Field(default=32, ge=2)
+    learning_rates: tuple[PositiveFloat, ...] = ()
+    head_rate: PositiveFloat = 2e-3
+    weight_decay: float = Field(default=0.01, ge=0)
+    warm_up: float = Field(default=0.1, ge=0, lt=1)
+    clip_norm: PositiveFloat = 1.0
+    least_crop: float = Field(default=0.5, gt=0, le=1)
+    flip: bool = False
+    seed: int = Field(default=0, ge=0)
+
+    def steps_for(self, pictures: int) -> int:
+        return self.steps or min(max(FEWEST_STEPS, EPOCHS * pictures // self.batch_size), MOST_STEPS)
+
+
+class Training(BaseModel):
+    """A recipe as it applies to one dataset."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    # Accuracies are compared only under one label.
+    label: str
+    recipe: Recipe
+    steps: int
+    objective: Objective
+    # How much the result counts in a history: less than 1 for a shortened trial.
+    weight: float
+
+    @classmethod
+    def of(cls, name: str, recipe: Recipe, objective: Objective, pictures: int, steps: int | None = None) -> Self:
+        full = recipe.steps_for(pictures)
+        steps = steps or full
+        label = name if recipe == Recipe() else f"{name}@{content_key(recipe.model_dump())[:6]}"
+        return cls(
+            label=label if steps == full else f"{label}, {steps} steps",
+            recipe=recipe,
+            steps=steps,
+            objective=objective,
+            weight=min(1.0, steps / full) ** 2,
+        )

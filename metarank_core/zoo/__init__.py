@@ -1,0 +1,1 @@
+"""Name, describe and load candidate models."""

@@ -1,0 +1,76 @@
+"""Read private weights safely, and refuse any that do not fill the architecture."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from metarank_core.errors import InputError
+
+Weights = dict[str, torch.Tensor]
+
+NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net", "teacher")
+
+
+def read_checkpoint(path: Path) -> Weights:
+    try:
+        stored: Any = (
+            load_file(path)
+            if path.suffix == ".safetensors"
+            else torch.load(path, map_location="cpu", weights_only=True)
+        )
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} is not a file of plain tensors, and loading it could run code. "
+            "Save the weights alone, with torch.save(model.state_dict(), ...) or safetensors."
+        ) from error
+    except (SafetensorError, RuntimeError, EOFError, LookupError, OSError) as error:
+        raise InputError(f"{path} cannot be read as a checkpoint: {error}") from error
+    while isinstance(stored, Mapping) and (
+        nested := next((key for key in NESTING_KEYS if isinstance(stored.get(key), Mapping)), None)
+    ):
+        stored = stored[nested]
+    if not isinstance(stored, Mapping):
+        raise InputError(f"{path} holds a {type(stored).__name__}, not named tensors.")
+    return {str(key): value for key, value in stored.items() if isinstance(value, torch.Tensor)}
+
+
+def fit_to(model: nn.Module, weights: Weights, origin: str) -> tuple[Weights, int]:
+    """The tensors that `model` needs under its own names, and the classes of their head (0 without one)."""
+    wanted = model.state_dict()
+    found = _without_wrappers(weights, wanted)
+    heads = model.pretrained_cfg["classifier"] or ()  # type: ignore[index]
+    head_prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))  # type: ignore[union-attr]
+    head = [key for key in wanted if key.startswith(head_prefixes)]
+    backbone = [key for key in wanted if key not in head and not key.endswith("num_batches_tracked")]
+
+    missing = [key for key in backbone if key not in found]
+    if missing:
+        raise InputError(
+            f"{origin} lacks {len(missing)} of the architecture's {len(backbone)} backbone tensors, such as "
+            f"{', '.join(missing[:3])}. It holds {len(weights)}, such as {', '.join(list(weights)[:3])}."
+        )
+    # timm resamples position embeddings to the picture size.
+    misshapen = [key for key in backbone if found[key].shape != wanted[key].shape and "pos_embed" not in key]
+    if misshapen:
+        raise InputError(
+            f"{len(misshapen)} of the {len(backbone)} backbone tensors in {origin} have another shape than the "
+            f"architecture's, such as {', '.join(misshapen[:3])}."
+        )
+    has_head = bool(head) and all(key in found and found[key].shape[1:] == wanted[key].shape[1:] for key in head)
+    kept = {key: found[key] for key in wanted if key in found and (has_head or key not in head)}
+    return kept, len(found[head[0]]) if has_head else 0
+
+
+def _without_wrappers(weights: Weights, wanted: Weights) -> Weights:
+    """Drop the prefix, such as `module.` or `_orig_mod.`, under which most of the wanted names stand."""
+    weights = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
+    first = next(iter(wanted))
+    prefixes = ["", *(key.removesuffix(first) for key in weights if key.endswith(f".{first}"))]
+    prefix = max(prefixes, key=lambda prefix: sum(prefix + key in weights for key in wanted))
+    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}

@@ -1,0 +1,76 @@
+"""The ways in which users name models: in a list, or in a zoo file."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
+
+from metarank_core.errors import InputError, explain_invalid
+from metarank_core.settings import read_toml
+
+HUB_PREFIX = "hf-hub:"
+LOCAL_PREFIX = "local-dir:"
+CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
+
+
+class ZooEntry(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str
+    checkpoint: str | None = None
+    name: str | None = None
+    size: int | None = Field(default=None, ge=16, le=2048)
+    mean: tuple[float, float, float] | None = None
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    licence: str | None = None
+    learning_rates: tuple[PositiveFloat, ...] = ()
+
+
+class ZooFile(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    models: list[str | ZooEntry] = Field(min_length=1)
+
+
+def parse_entries(request: str) -> list[ZooEntry]:
+    if not request.endswith(".toml"):
+        return [_located(_parse(request), Path())]
+    path = Path(request).expanduser()
+    try:
+        listed = ZooFile.model_validate(read_toml(path)).models
+    except ValidationError as error:
+        raise explain_invalid(error, f"The zoo file {path}") from error
+    return [_located(_parse(item) if isinstance(item, str) else item, path.parent) for item in listed]
+
+
+def _parse(request: str) -> ZooEntry:
+    model, _, checkpoint = request.partition("=")
+    if not checkpoint and model.lower().endswith(CHECKPOINT_SUFFIXES):
+        raise InputError(
+            f"A checkpoint needs its architecture, which also decides the preprocessing: write ARCHITECTURE={model}, "
+            f"such as resnet50={model}."
+        )
+    return ZooEntry(model=model.strip(), checkpoint=checkpoint.strip() or None)
+
+
+def _located(entry: ZooEntry, base: Path) -> ZooEntry:
+    """The entry with absolute paths, and with the prefix that timm needs for a folder or a repository."""
+    model = entry.model.replace("hf_hub:", HUB_PREFIX).removeprefix(LOCAL_PREFIX)
+    changes = {"model": model}
+    folder = (base / Path(model).expanduser()).absolute()
+    if (folder / "config.json").is_file():
+        changes = {
+            "model": f"{LOCAL_PREFIX}{folder}",
+            "checkpoint": str(folder / "model.safetensors"),
+            "name": entry.name or folder.resolve().name,
+        }
+    elif (
+        model.startswith((".", "/", "~")) or entry.model.startswith(LOCAL_PREFIX) or ("/" in model and folder.exists())
+    ):
+        raise InputError(f"{folder} is not a timm model folder: it has no config.json.")
+    elif "/" in model and not model.startswith(HUB_PREFIX):
+        changes["model"] = HUB_PREFIX + model
+    if entry.checkpoint:
+        changes["checkpoint"] = str((base / Path(entry.checkpoint).expanduser()).absolute())
+    if "checkpoint" in changes and not Path(changes["checkpoint"]).is_file():
+        raise InputError(f"The checkpoint {changes['checkpoint']} does not exist.")
+    return entry.model_copy(update=changes)
