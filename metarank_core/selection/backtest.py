@@ -1,0 +1,98 @@
+"""Holds out each family of datasets in turn, refits everything on the others, and judges every method."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+
+from metarank_core.errors import InputError
+from metarank_core.selection.arrays import varies
+from metarank_core.selection.history import History, Target
+from metarank_core.selection.holdout import Predictions, predict
+from metarank_core.selection.judging import judge, summarise
+from metarank_core.selection.panel import Panel, panel_of
+from metarank_core.selection.paper import utility_table
+from metarank_core.selection.results import Backtest
+from metarank_core.selection.selector import fit_panel
+
+LEAST_FAMILIES = 3
+QUICK_FAMILIES = 25
+SEED = 0
+
+# Called with the number of folds done and their total.
+Progress = Callable[[int, int], None]
+
+
+def backtest(history: History, progress: Progress | None = None, quick: bool = False) -> Backtest:
+    """`quick` leaves out the rivals and the scenarios, and holds out at most QUICK_FAMILIES families."""
+    panel = panel_of(history)
+    verdicts = [
+        judge(panel, dataset, predictions)
+        for dataset, predictions in held_out_predictions(history, panel, progress, quick)
+    ]
+    return summarise(verdicts, quick)
+
+
+def held_out_predictions(
+    history: History, panel: Panel, progress: Progress | None = None, quick: bool = False
+) -> Iterator[tuple[int, Predictions]]:
+    """For each dataset that can be judged: its place in the panel, and what was predicted without it."""
+    can_judge = varies(panel.accuracy[panel.main_study])
+    folds = _folds(sorted(set(panel.families[can_judge])), quick)
+    for done, families in enumerate(folds):
+        if progress:
+            progress(done, len(folds))
+        held_out = np.isin(panel.families, families)
+        training = panel.only_datasets(~held_out)
+        datasets = np.flatnonzero(held_out & can_judge).tolist()
+        targets = [_target(history, panel, dataset) for dataset in datasets]
+        largest = {int(target.scores["sample"].max()) for target in targets if len(target.scores)}
+        selector = fit_panel(training, paper_samples=sorted(largest & panel.scores.keys()))
+        for dataset, target in zip(datasets, targets, strict=True):
+            yield dataset, predict(training, selector, target, quick)
+    if progress:
+        progress(len(folds), len(folds))
+
+
+def utilities(history: History, sample: int | None = None) -> pd.DataFrame:
+    """Eq. 1 at one sample size or at all. `constant` marks scores that tie, whose utility is taken as 0."""
+    panel = panel_of(history)
+    tried = ~np.isnan(panel.accuracy[panel.main_study])
+    rows = []
+    for size, scores in sorted(panel.scores.items()):
+        if sample in (None, size):
+            table, constant = utility_table(panel, size), ~varies(np.where(tried, scores.values, np.nan)).T
+            rows += [
+                (panel.datasets[row], size, scores.metrics[column], table[row, column], constant[row, column])
+                for row, column in np.argwhere(~np.isnan(table))
+            ]
+    types = {"dataset": str, "sample": int, "metric": str, "utility": float, "constant": bool}
+    return pd.DataFrame(rows, columns=list(types)).astype(types)
+
+
+def _folds(families: list[str], quick: bool) -> list[list[str]]:
+    if len(families) < LEAST_FAMILIES:
+        raise InputError(
+            f"A back-test needs at least {LEAST_FAMILIES} unrelated datasets, each with different accuracies "
+            f"for two models under one recipe. This history has {len(families)}. "
+            "Register more datasets and refresh, or import past results."
+        )
+    if not quick or len(families) <= QUICK_FAMILIES:
+        return [[family] for family in families]
+    chosen = np.random.default_rng(SEED).permutation(families)[:QUICK_FAMILIES].tolist()
+    # A long history hardly misses a twentieth of itself, and each refit of it is slow.
+    together = len(families) // 20
+    return [chosen[start : start + together] for start in range(0, len(chosen), together)]
+
+
+def _target(history: History, panel: Panel, dataset: int) -> Target:
+    """The dataset as it looked before fine-tuning, with the models of its main study as the candidates."""
+    key = panel.datasets[dataset]
+    models = np.compress(panel.run_weight[panel.main_study[dataset]] > 0, panel.zoo.names)
+    scores = history.scores.reindex(columns=["dataset", "model", "sample", "metric", "score"])
+    scores = scores[scores["dataset"] == key]
+    return Target(
+        meta_features=history.meta_features.reindex([key]).iloc[0].dropna().to_dict(),
+        scores=scores[scores["model"].isin(models)].drop(columns="dataset"),
+        models=history.models.reindex(models),
+    )
