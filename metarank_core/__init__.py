@@ -1,3 +1,46 @@
 """Find out which pretrained model to fine-tune on your pictures."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from metarank_core.datasets import ReadOptions
+    from metarank_core.errors import InputError
+    from metarank_core.jobs.answer import Recommendation
+    from metarank_core.jobs.extracting import Features, extract_features
+    from metarank_core.jobs.recommending import recommend
+    from metarank_core.metrics import register_metric, score_features
+    from metarank_core.zoo.modules import from_module
+
+__all__ = [
+    "Features",
+    "InputError",
+    "ReadOptions",
+    "Recommendation",
+    "extract_features",
+    "from_module",
+    "recommend",
+    "register_metric",
+    "score_features",
+]
+
+# Imported on first use, so that `metarank --help` loads neither NumPy nor torch.
+_HOMES = {
+    "Features": "jobs.extracting",
+    "InputError": "errors",
+    "ReadOptions": "datasets",
+    "Recommendation": "jobs.answer",
+    "extract_features": "jobs.extracting",
+    "from_module": "zoo.modules",
+    "recommend": "jobs.recommending",
+    "register_metric": "metrics",
+    "score_features": "metrics",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

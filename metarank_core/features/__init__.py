@@ -1,1 +1,1 @@
-"""Run pretrained networks over pictures. Only `outputs` can be imported without torch."""
+"""Run pretrained networks over pictures."""

@@ -4,17 +4,29 @@ import os
 import platform
 import statistics
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
 from metarank_core.files import written_whole
 from metarank_core.keys import content_key
+from metarank_core.progress import Progress, silent
 from metarank_core.settings import cache_folder
 from metarank_core.zoo.spec import ModelSpec
 
 WARM_UP_RUNS, TIMED_RUNS = 2, 7
 # Timing a machine once while it is busy should not mislead for long.
 REMEMBERED_SECONDS = 24 * 3600
+
+
+def latencies_of(specs: Sequence[ModelSpec], progress: Progress = silent) -> dict[str, float]:
+    """By name. A model that cannot be run has none, and fails with its cause when it is scored."""
+    latencies = {}
+    for done, spec in enumerate(specs, start=1):
+        with suppress(Exception):
+            latencies[spec.name] = latency_ms(spec)
+        progress("Timing models", done, len(specs))
+    return latencies
 
 
 def latency_ms(spec: ModelSpec) -> float:

@@ -25,7 +25,7 @@ def size_features(class_sizes: Collection[int], distinct_share: float = 1.0) -> 
 
 
 def picture_features(sample: Sample) -> dict[str, float]:
-    pixels = np.stack([image.resize(THUMBNAIL, Image.Resampling.BILINEAR) for image in sample.images]) / np.float32(255)
+    pixels = np.array([image.resize(THUMBNAIL, Image.Resampling.BILINEAR) for image in sample.images], np.float32) / 255
     grey = pixels.mean(axis=3)
     return {
         "resolution": float(np.median([min(size) for size in sample.sizes])),

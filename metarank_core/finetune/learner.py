@@ -63,9 +63,9 @@ class Learner:
             capturable=device.type == "cuda",
         )
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._run_step: Callable[[], object] = self._step
+        self.run_step: Callable[[], object] = self._step
         if self.stream:
-            self._run_step = captured_or_plain(self._step, self._capture)
+            self.run_step = captured_or_plain(self._step, self._capture)
 
     def reset(self, classes: int) -> None:
         """Back to the pretrained weights and an empty optimiser."""
@@ -84,7 +84,7 @@ class Learner:
             (self._rates, rates),
         ):
             held.copy_(value, non_blocking=True)
-        self._run_step()
+        self.run_step()
 
     @torch.no_grad()
     def predict(self, pixels: torch.Tensor) -> torch.Tensor:

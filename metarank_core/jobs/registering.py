@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metarank_core.datasets import Dataset, ReadOptions, Skipped, open_dataset
-from metarank_core.datasets.packs import DamagedPack, open_packs, write_pack
+from metarank_core.datasets.packs import DamagedPack, PackSummary, open_packs, write_pack
 from metarank_core.datasets.sampling import Sampler
 from metarank_core.errors import InputError
 from metarank_core.keys import content_key
 from metarank_core.metadb.records import dataset_of, pack_path
-from metarank_core.metadb.snapshots import Catalogue, DatasetEntry, Snapshot, commit
+from metarank_core.metadb.snapshots import DatasetEntry, Snapshot, commit
 from metarank_core.metadb.store import Store
 from metarank_core.progress import Progress, silent
 from metarank_core.samples import SAMPLE_SIZES
@@ -82,7 +82,7 @@ def pack(
     """Read every picture into a pack for each split, in `folder`. Also gives the files that could not be read."""
     Sampler(dataset).take(SAMPLE_SIZES[0])  # refuses at once what could never be scored
     packs = {split: folder / split for split in dataset.splits}
-    summaries = {}
+    summaries: dict[str, PackSummary] = {}
     for split, file in packs.items():
         progress("Reading splits", len(summaries), len(packs))
         summaries[split] = write_pack(dataset, split, file)
@@ -91,12 +91,6 @@ def pack(
     sizes = {split: sum(summary.counts.values()) for split, summary in summaries.items()}
     entry = DatasetEntry(key=content_key(splits), name=dataset.name, splits=splits, sizes=sizes)
     return entry, packs, [skipped for summary in summaries.values() for skipped in summary.skipped]
-
-
-def find_registered(catalogue: Catalogue, name_or_key: str) -> DatasetEntry | None:
-    """A name's latest version, or the version with this key."""
-    latest = {entry.name: entry for entry in catalogue.active()}
-    return latest.get(name_or_key) or catalogue.datasets.get(name_or_key)
 
 
 def open_registered(store: Store, entry: DatasetEntry) -> Dataset:

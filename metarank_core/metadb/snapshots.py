@@ -43,6 +43,10 @@ class Catalogue(Record):
     def active(self) -> list[DatasetEntry]:
         return sorted((entry for entry in self.datasets.values() if entry.active), key=lambda entry: entry.name)
 
+    def find(self, name: str) -> DatasetEntry | None:
+        """The latest registered version of a dataset."""
+        return next((entry for entry in self.active() if entry.name == name), None)
+
 
 class Snapshot(Record):
     """Number 0 is the empty store."""

@@ -45,7 +45,7 @@ def fit_to(model: nn.Module, weights: Weights, origin: str) -> tuple[Weights, in
     wanted = model.state_dict()
     found = _without_wrappers(weights, wanted)
     heads = model.pretrained_cfg["classifier"] or ()  # type: ignore[index]
-    head_prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))  # type: ignore[union-attr]
+    head_prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
     head = [key for key in wanted if key.startswith(head_prefixes)]
     backbone = [key for key in wanted if key not in head and not key.endswith("num_batches_tracked")]
 
