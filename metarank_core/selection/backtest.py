@@ -11,7 +11,6 @@ from metarank_core.selection.history import History, Target
 from metarank_core.selection.holdout import Predictions, predict
 from metarank_core.selection.judging import judge, summarise
 from metarank_core.selection.panel import Panel, panel_of
-from metarank_core.selection.paper import utility_table
 from metarank_core.selection.results import Backtest
 from metarank_core.selection.selector import fit_panel
 
@@ -44,12 +43,9 @@ def held_out_predictions(
             progress(done, len(folds))
         held_out = np.isin(panel.families, families)
         training = panel.only_datasets(~held_out)
-        datasets = np.flatnonzero(held_out & can_judge).tolist()
-        targets = [_target(history, panel, dataset) for dataset in datasets]
-        largest = {int(target.scores["sample"].max()) for target in targets if len(target.scores)}
-        selector = fit_panel(training, paper_samples=sorted(largest & panel.scores.keys()))
-        for dataset, target in zip(datasets, targets, strict=True):
-            yield dataset, predict(training, selector, target, quick)
+        selector = fit_panel(training)
+        for dataset in np.flatnonzero(held_out & can_judge).tolist():
+            yield dataset, predict(training, selector, _target(history, panel, dataset), quick)
     if progress:
         progress(len(folds), len(folds))
 
@@ -61,7 +57,7 @@ def utilities(history: History, sample: int | None = None) -> pd.DataFrame:
     rows = []
     for size, scores in sorted(panel.scores.items()):
         if sample in (None, size):
-            table, constant = utility_table(panel, size), ~varies(np.where(tried, scores.values, np.nan)).T
+            table, constant = panel.utilities(size), ~varies(np.where(tried, scores.values, np.nan)).T
             rows += [
                 (panel.datasets[row], size, scores.metrics[column], table[row, column], constant[row, column])
                 for row, column in np.argwhere(~np.isnan(table))

@@ -11,20 +11,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from metarank_core.samples import IMPORTED
-from metarank_core.selection.arrays import Floats, filled, known_mean, logit, positions, take
+from metarank_core.selection.arrays import Floats, any_known, filled, known_mean, logit, positions, take
 from metarank_core.selection.context import Context, Setting, fit_context
 from metarank_core.selection.level import SIZE_FEATURES, Clues, Estimate, LevelModel, fit_level_model
 from metarank_core.selection.meta_features import vector_of
-from metarank_core.selection.mixed_model import Block, MixedModel, fit_mixed_model, inputs_of
+from metarank_core.selection.mixed_model import GUESS_STRENGTH, Block, MixedModel, fit_mixed_model, inputs_of
 from metarank_core.selection.panel import Candidates, Panel, Scores, Zoo
 from metarank_core.selection.standing import Scale, Standings, fit_scale
 
-# Held-out accuracies between 0 and 1. They are the only metrics that are trusted without history.
+# Held-out accuracies between 0 and 1. They give the level, and are the inputs where history has none.
 PROBES = ("knn", "probe", "probe_accuracy")
 ACCURACY_MARGIN = 0.005
 PROBE_MARGIN = 0.01
 # A score further than this many spreads from its dataset's level says no more.
 FURTHEST_STANDING = 3.0
+# In the consensus, a metric whose mean utility is this much higher weighs e times as much.
+UTILITY_SCALE = 0.1
 # The noise of two models is taken as independent until this many datasets have shown otherwise.
 INDEPENDENCE_STRENGTH = 10.0
 
@@ -51,6 +53,8 @@ class Ranker:
     sample: int
     models: tuple[str, ...]
     metrics: tuple[str, ...]
+    # (metrics,): the weight of each in the consensus.
+    consensus: Floats
     context: Context
     scale: Scale
     regression: MixedModel
@@ -62,11 +66,12 @@ class Ranker:
         models = positions(candidates.zoo.names, self.models)
         scale = self.scale.for_models(models)
         scores = self._score_standings(candidates, sample)
-        shared = _shared_blocks(self.context, candidates.zoo, _anchors(self.metrics, self.sample), scale, scores.values)
+        shared = _shared_blocks(self.context, candidates.zoo, self.consensus, scale, scores.values)
         own = _own_blocks(self.context.setting_of(candidates.meta_features))
         mean, covariance = self.regression.predict(models, inputs_of(shared)[:, 0], inputs_of(own)[0])
         pattern = take(take(self.noise_pattern, models, axis=0, fill=0), models, axis=1, fill=0)
-        return mean, covariance + self.regression.noise * (pattern + np.diag(models < 0))
+        covariance += self.regression.noise * (pattern + np.diag(models < 0))
+        return mean, covariance + np.diag(self._guesswork(scale, scores.values[:, 0]))
 
     def clues(self, candidates: Candidates, sample: int) -> Clues:
         return Clues(
@@ -75,6 +80,13 @@ class Ranker:
             *_probe_summary(self.metrics, self.sample, self._score_standings(candidates, sample)),
             sample,
         )
+
+    def _guesswork(self, scale: Scale, scores: Floats) -> Floats:
+        """(models,): the variance that comes of having to guess a model's usual scores."""
+        within = float(known_mean(scale.within, 0, self.consensus, fill=1))
+        usual, departure = self.regression.coefficients[:2]
+        left = np.where(any_known(scores, axis=0), (usual - departure) ** 2 * within, usual**2) * (1 - within)
+        return np.where(scale.evidence.any(axis=0), 0, left)
 
     def _score_standings(self, candidates: Candidates, sample: int) -> Standings:
         scores = candidates.scores.get(sample, Scores((), np.empty((0, len(candidates.zoo.names)))))
@@ -105,11 +117,12 @@ def fit_ranker(outcomes: Outcomes, sample: int) -> tuple[Ranker, Standings]:
     metrics = tuple(sorted({*scores.metrics, *(() if sample == IMPORTED else PROBES)}))
     scale, standings = fit_scale(_inputs(metrics, sample, scores), panel.dataset_weight[:, None])
     by_study = standings.values[:, panel.study_dataset]
-    shared = _shared_blocks(outcomes.context, panel.zoo, _anchors(metrics, sample), scale, by_study)
+    consensus = _consensus(panel, sample, metrics)
+    shared = _shared_blocks(outcomes.context, panel.zoo, consensus, scale, by_study)
     response, weights = outcomes.accuracy.values[0].T, panel.weight.T
     regression, residuals = fit_mixed_model(response, weights, shared, _own_blocks(outcomes.setting), 0.5)
     pattern = _noise_pattern(residuals, np.where(np.isnan(response), 0, weights))
-    return Ranker(sample, panel.zoo.names, metrics, outcomes.context, scale, regression, pattern), standings
+    return Ranker(sample, panel.zoo.names, metrics, consensus, outcomes.context, scale, regression, pattern), standings
 
 
 def fit_fused_model(outcomes: Outcomes, sample: int) -> FusedModel:
@@ -129,10 +142,13 @@ def _is_probe(metrics: tuple[str, ...], sample: int) -> np.ndarray:
     return np.array([sample != IMPORTED and metric in PROBES for metric in metrics], dtype=bool)
 
 
-def _anchors(metrics: tuple[str, ...], sample: int) -> np.ndarray:
-    """The metrics whose mean is expected to predict accuracy: the probes, or all where there are none."""
-    is_probe = _is_probe(metrics, sample)
-    return is_probe if is_probe.any() else ~is_probe
+def _consensus(panel: Panel, sample: int, metrics: tuple[str, ...]) -> Floats:
+    """Weights from the paper's utilities. A short history leaves them nearly equal."""
+    if sample not in panel.scores:
+        return np.ones(len(metrics))
+    utilities = take(panel.utilities(sample), positions(metrics, panel.scores[sample].metrics), axis=1)
+    evidence = panel.utility_weight @ ~np.isnan(utilities)
+    return np.exp(panel.utility_weight @ filled(utilities) / (evidence + GUESS_STRENGTH) / UTILITY_SCALE)
 
 
 def _inputs(metrics: tuple[str, ...], sample: int, scores: Scores) -> Floats:
@@ -146,27 +162,28 @@ def _probe_summary(metrics: tuple[str, ...], sample: int, standings: Standings) 
     return known_mean(standings.level[is_probe], 0), known_mean(standings.log_spread[is_probe], 0)
 
 
-def _shared_blocks(context: Context, zoo: Zoo, anchors: np.ndarray, scale: Scale, scores: Floats) -> list[Block]:
+def _shared_blocks(context: Context, zoo: Zoo, consensus: Floats, scale: Scale, scores: Floats) -> list[Block]:
     """Inputs of (models, studies, inputs), from score standings of (metrics, studies, models)."""
     scores = np.clip(scores, -FURTHEST_STANDING, FURTHEST_STANDING).T
     # Without history, a model's usual score is its score here, shrunk by how much scores vary.
     usual = np.where(scale.evidence.T[:, None] > 0, scale.usual.T[:, None], scores * (1 - scale.within))
     departure = scores - usual
-    usual_anchor = known_mean(usual[:, :, anchors], 2, fill=0)[:, :, None]
-    departure_anchor = known_mean(departure[:, :, anchors], 2, fill=0)[:, :, None]
-    each = 1 / np.sqrt(max(len(anchors), 1))
+    usual_consensus = known_mean(usual, 2, consensus, fill=0)[:, :, None]
+    departure_consensus = known_mean(departure, 2, consensus, fill=0)[:, :, None]
+    # However many metrics there are, together they may add the same to the consensus.
+    each = 1 / np.sqrt(max(len(consensus), 1))
 
     def per_model(facts: Floats) -> Floats:
         return np.repeat(facts[:, None], scores.shape[1], axis=1)
 
     return [
+        Block(usual_consensus, 0.3, mean=0.7, learnt=False),
+        Block(departure_consensus, 0.2, mean=0.3, learnt=False),
+        Block(filled(usual, usual_consensus), 0.3 * each),
+        Block(filled(departure, departure_consensus), 0.2 * each),
         Block(per_model(np.ones((len(scores), 1))), 1.0, learnt=False),
         Block(per_model(context.size_of(zoo)), 0.2, mean=0.2, learnt=False),
         Block(per_model(context.kind_of(zoo)), 0.3),
-        Block(usual_anchor, 0.3, mean=0.7, learnt=False),
-        Block(filled(usual, usual_anchor), 0.3 * each),
-        Block(departure_anchor, 0.2, mean=0.3, learnt=False),
-        Block(filled(departure), 0.2 * each),
     ]
 
 

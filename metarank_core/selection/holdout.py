@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from metarank_core.samples import IMPORTED
 from metarank_core.selection import baselines
 from metarank_core.selection.arrays import Floats, any_known, filled, positions, take
 from metarank_core.selection.forecast import Forecast
@@ -32,44 +31,50 @@ class Pick:
 
 @dataclass(frozen=True)
 class Predictions:
-    # With every score that the history has. Arrays follow its order of models.
+    # With the scores that a recommendation would have computed. Arrays follow its order of models.
     candidates: Candidates
     forecast: Forecast
-    samples: dict[str, int]
     # By method: a score for each model.
     rankings: dict[str, Floats]
-    # By method. Metrics are chosen and judged at the dataset's largest sample.
+    # By method, and the sample size at which metrics are chosen and judged.
     picks: dict[str, Pick]
+    sample: int | None
     # By scenario: (turns, models).
     scenarios: dict[str, Floats] = field(default_factory=dict)
 
 
 def predict(training: Panel, selector: Selector, target: Target, quick: bool) -> Predictions:
     """`selector` was fitted on `training`, and `target` has the scores of every sample size."""
-    candidates = candidates_of(target)
-    names = candidates.zoo.names
     seen = replay_sampling(selector, target)
-    forecast = selector.forecast(seen)
-    expected = {model.model: model.expected_accuracy for model in forecast.models}
-    rankings = {
-        "fused": np.array([expected[name] for name in names]),
-        "static": filled(take(selector.static, positions(names, selector.models), axis=0), 0.5),
-    }
-    picks = {}
-    if choice := selector.choose_metric(target):
-        picks["metarank"] = _pick_of(choice)
-    rows = seen.scores[seen.scores["sample"] != IMPORTED]
-    samples = {str(model): int(size) for model, size in rows.groupby("model")["sample"].max().items()}
+    candidates = candidates_of(seen)
+    names = candidates.zoo.names
+    forecast, choice = selector.forecast(seen), selector.choose_metric(seen)
+    sample = choice.sample if choice else max(candidates.shared_samples(), default=None)
+    predictions = Predictions(
+        candidates=candidates,
+        forecast=forecast,
+        rankings={
+            "fused": _in_order(names, {model.model: model.expected_accuracy for model in forecast.models}),
+            "static": filled(take(selector.static, positions(names, selector.models), axis=0), 0.5),
+        },
+        picks={"metarank": _pick_of(choice)} if choice else {},
+        sample=sample,
+    )
     if quick:
-        return Predictions(candidates, forecast, samples, rankings, picks)
+        return predictions
 
-    if len(candidates.scores) > 1:
-        rankings["fused_all_pictures"] = selector.belief(candidates).standing
-    rankings["embedding_interaction"] = _interaction_ranking(training, candidates)
-    if choice:
-        picks |= _rival_picks(training, selector, candidates, choice.sample)
-    scenarios = _scenarios(training, candidates_of(seen))
-    return Predictions(candidates, forecast, samples, rankings, picks, scenarios)
+    rankings = {"embedding_interaction": _interaction_ranking(training, candidates)}
+    if len(everything := candidates_of(target).scores) > 1:
+        rankings["fused_all_pictures"] = selector.belief(replace(candidates, scores=everything)).standing
+        if from_all := selector.choose_metric(target):
+            rankings["metarank_all_pictures"] = _in_order(names, from_all.scores)
+    picks = _rival_picks(training, selector, candidates, choice.sample) if choice else {}
+    return replace(
+        predictions,
+        rankings=predictions.rankings | rankings,
+        picks=predictions.picks | picks,
+        scenarios=_scenarios(training, candidates),
+    )
 
 
 def replay_sampling(selector: Selector, target: Target) -> Target:
@@ -84,6 +89,10 @@ def replay_sampling(selector: Selector, target: Target) -> Target:
         if not more.any():
             return replace(target, scores=rows[seen])
         seen |= more
+
+
+def _in_order(names: Sequence[str], scores: Mapping[str, float]) -> Floats:
+    return np.array([scores.get(name, np.nan) for name in names])
 
 
 def _pick_of(choice: MetricChoice) -> Pick:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from metarank_core.samples import IMPORTED
 from metarank_core.selection.agreement import mean_ranks, regret, spearman, weighted_tau
 from metarank_core.selection.arrays import Floats, filled, known_mean, positions, tie_ranks
 from metarank_core.selection.holdout import Pick, Predictions
@@ -24,6 +25,7 @@ METHODS = (
     "fused",
     "fused_all_pictures",
     "metarank",
+    "metarank_all_pictures",
     "static",
     "oracle",
     "global_best",
@@ -33,7 +35,9 @@ METHODS = (
     "metarank_task2vec",
     "embedding_interaction",
 )
-MODEL_RANKERS = ("fused", "fused_all_pictures", "static", "embedding_interaction")
+# Shown for reference, and left out of the tests.
+REFERENCES = ("fused_all_pictures", "metarank_all_pictures", "oracle")
+MODEL_RANKERS = ("static", "embedding_interaction")
 CURVE_METHODS = ("fused", "metarank", "static")
 RESAMPLES = 500
 SEED = 0
@@ -69,8 +73,8 @@ def judge(panel: Panel, dataset: int, predictions: Predictions) -> Verdict:
     rankings = dict(predictions.rankings)
     methods = {method: _marks(scores[None], accuracy) for method, scores in rankings.items()}
 
-    if shared := candidates.shared_samples():
-        scores = candidates.scores[shared[-1]]
+    if predictions.sample is not None:
+        scores = candidates.scores[predictions.sample]
         utilities = weighted_tau(scores.values, accuracy)
         places = mean_ranks(-utilities)
         usable = {name: row for row, name in enumerate(scores.metrics) if not np.isnan(utilities[row])}
@@ -86,6 +90,7 @@ def judge(panel: Panel, dataset: int, predictions: Predictions) -> Verdict:
                     float(utilities[row]), regret(scores.values[row], accuracy), places[row], agreement
                 )
 
+    sizes = zip(candidates.zoo.names, candidates.largest_samples().tolist(), strict=True)
     chosen = predictions.picks.get("metarank")
     return Verdict(
         result=DatasetResult(
@@ -95,7 +100,7 @@ def judge(panel: Panel, dataset: int, predictions: Predictions) -> Verdict:
             tau={method: marks.tau for method, marks in methods.items()},
             regret={method: marks.regret for method, marks in methods.items()},
             metric=chosen.metric if chosen else None,
-            samples=predictions.samples,
+            samples={name: size for name, size in sizes if size > IMPORTED},
         ),
         methods=methods,
         scenarios={name: _marks(turns, accuracy) for name, turns in predictions.scenarios.items()},
@@ -110,7 +115,7 @@ def judge(panel: Panel, dataset: int, predictions: Predictions) -> Verdict:
 def summarise(verdicts: Sequence[Verdict], quick: bool) -> Backtest:
     by_method = _by_family_and_name(verdicts, lambda verdict: verdict.methods)
     names = [name for name in METHODS if name in by_method] + sorted(by_method.keys() - set(METHODS))
-    rivals = [name for name in names if name not in ("fused", "fused_all_pictures", "oracle")]
+    rivals = [name for name in names if name not in ("fused", *REFERENCES)]
     choosers = [name for name in rivals if name not in (*MODEL_RANKERS, "metarank")]
     against_fused, against_metarank = _tests(by_method, "fused", rivals), _tests(by_method, "metarank", choosers)
     timed = not any(np.isnan(verdict.seconds).any() for verdict in verdicts)

@@ -3,7 +3,8 @@
     response[unit, row] = shared[unit, row] . coefficients + own[row] . own_coefficients[unit] + noise
 
 Coefficients come in blocks. Each block's prior variance is learnt, by fixed-point steps on the marginal
-likelihood, starting from a guess that counts as a few observations.
+likelihood, starting from a guess that counts as a few observations. With several units, each
+unit and each row also learns how noisy it is.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ ITERATIONS = 12
 # How many observations the guess at a variance counts as.
 GUESS_STRENGTH = 2.0
 NOISE_DEGREES = 4.0
+# How many observations it takes to believe that a unit or a row is noisier than the others.
+EVENNESS_STRENGTH = 4.0
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ def fit_mixed_model(
     y = filled(response) - x @ prior_mean
 
     variances, noise, trust = guesses, noise_deviation**2, weights
+    unit_noise, row_noise = np.ones((units, 1)), np.ones((1, rows))
     for _ in range(ITERATIONS):
         shared_prior, own_prior = np.split(variances[block_of], [x.shape[2]])
         precision = trust / noise
@@ -103,7 +107,11 @@ def fit_mixed_model(
         noise = float(_variance((trust * residuals**2).sum(), free, noise_deviation**2))
         # Residuals understate the noise by the share of the data that the coefficients have used up.
         surprise = residuals**2 / noise * (weights.sum() + 1) / (free + 1)
-        trust = weights * (NOISE_DEGREES + 1) / (NOISE_DEGREES + surprise)
+        if units > 1:
+            evened = trust * unit_noise * row_noise * surprise
+            unit_noise = _relative_noise(evened / row_noise, weights, axis=1)
+            row_noise = _relative_noise(evened / unit_noise, weights, axis=0)
+        trust = weights * (NOISE_DEGREES + 1) / (NOISE_DEGREES * unit_noise * row_noise + surprise)
 
     model = MixedModel(
         coefficients=prior_mean + coefficients,
@@ -118,3 +126,8 @@ def fit_mixed_model(
 
 def _variance(squares: np.ndarray, count: np.ndarray | float, guess: Floats | float) -> Floats:
     return (squares + GUESS_STRENGTH * guess) / (count + GUESS_STRENGTH)
+
+
+def _relative_noise(squares: Floats, weights: Floats, axis: int) -> Floats:
+    count = weights.sum(axis, keepdims=True)
+    return (squares.sum(axis, keepdims=True) + EVENNESS_STRENGTH) / (count + EVENNESS_STRENGTH)

@@ -1,7 +1,7 @@
 """A history and a target as dense arrays, with NaN for what is missing."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +9,8 @@ import pandas as pd
 
 from metarank_core.errors import InputError
 from metarank_core.metrics import combine
+from metarank_core.metrics.arrays import blocks
+from metarank_core.selection.agreement import weighted_tau
 from metarank_core.selection.arrays import Flags, Floats, Indices, any_known, known_mean, positions, ratio, take
 from metarank_core.selection.history import History, Target
 from metarank_core.selection.meta_features import EMBEDDING_PREFIX, transformed
@@ -80,6 +82,7 @@ class Panel:
     accuracy: Floats
     run_weight: Floats
     seconds: Floats
+    _utilities: dict[int, Floats] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def study_weight(self) -> Floats:
@@ -107,6 +110,23 @@ class Panel:
         counts = (self.run_weight > 0).sum(axis=1)
         order = np.lexsort((-counts, -self.study_weight, counts < 2, self.study_dataset))
         return order[np.unique(self.study_dataset[order], return_index=True)[1]]
+
+    @cached_property
+    def utility_weight(self) -> Floats:
+        """(datasets,): less for one of several in a family, and for a trial."""
+        return self.dataset_weight * ratio(self.study_weight[self.main_study], self.study_weight.max(initial=0))
+
+    def utilities(self, sample: int) -> Floats:
+        """(datasets, metrics): Eq. 1 within each dataset's main study."""
+        if sample not in self._utilities:
+            scores, accuracy = self.scores[sample].values, self.accuracy[self.main_study]
+            table = np.empty((len(accuracy), len(scores)))
+            # A few datasets at a time, since every pair of models is compared.
+            step = max(1, 2**20 // max(1, len(scores) * accuracy.shape[1] ** 2))
+            for block in blocks(len(table), step):
+                table[block] = weighted_tau(scores[:, block], accuracy[block]).T
+            self._utilities[sample] = table
+        return self._utilities[sample]
 
     def description(self, embedding: bool = False) -> tuple[tuple[str, ...], Floats]:
         """The names and values of the plain meta-features, or of the task embedding."""
@@ -178,12 +198,14 @@ def candidates_of(target: Target) -> Candidates:
     models = sorted(set(map(str, names)))
     if not models:
         raise InputError("There is no model to rank. Name at least one.")
-    scores = _scores(target.scores.assign(dataset=""), [""], models)
-    return Candidates(
-        meta_features=target.meta_features,
-        zoo=_zoo(target.models, models),
-        scores={sample: Scores(at.metrics, at.values[:, 0]) for sample, at in scores.items()},
-    )
+    dense = _scores(target.scores.assign(dataset=""), [""], models)
+    scores = {sample: Scores(at.metrics, at.values[:, 0]) for sample, at in dense.items()}
+    candidates = Candidates(target.meta_features, _zoo(target.models, models), scores)
+    # A metric of several parts is scaled across the models, so among a few of them it means something else.
+    for sample in scores.keys() - {*candidates.shared_samples(), min(scores, default=0)}:
+        plain = tuple(sorted(set(scores[sample].metrics) & set(target.scores["metric"])))
+        scores[sample] = Scores(plain, scores[sample].of(plain))
+    return candidates
 
 
 def static_scores(panel: Panel) -> Floats:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from metarank_core.selection import equations
-from metarank_core.selection.agreement import weighted_tau
 from metarank_core.selection.arrays import Floats, Indices, any_known, positions, tie_ranks
 from metarank_core.selection.meta_features import MetaSpace, fit_meta_space
 from metarank_core.selection.panel import Candidates, Panel
@@ -135,28 +134,15 @@ class MetricSelector:
         )
 
 
-def utility_table(panel: Panel, sample: int) -> Floats:
-    """(datasets, metrics): Eq. 1 within each dataset's main study."""
-    scores = panel.scores[sample].values
-    table = np.empty((len(panel.datasets), len(scores)))
-    # A few datasets at a time, since every pair of models is compared.
-    step = max(1, 2**20 // max(1, scores[:, :1].size * scores.shape[2]))
-    for start in range(0, len(table), step):
-        block = slice(start, start + step)
-        table[block] = weighted_tau(scores[:, block], panel.accuracy[panel.main_study[block]]).T
-    return table
-
-
 def fit_metric_selector(panel: Panel, sample: int, embedding: bool = False) -> MetricSelector | None:
     """None if no utility is known. With `embedding`, datasets are compared by their task embeddings."""
-    utilities = utility_table(panel, sample)
+    utilities = panel.utilities(sample)
     datasets, metrics = any_known(utilities, axis=1), any_known(utilities, axis=0)
     if not datasets.any():
         return None
     panel, utilities = panel.only_datasets(datasets), utilities[datasets][:, metrics]
     rows, row_dataset = ~np.isnan(utilities), _row_dataset(utilities)
-    fullness = panel.study_weight[panel.main_study]
-    weights = panel.dataset_weight * fullness / fullness.max()
+    weights = panel.utility_weight
 
     description = panel.description(embedding)
     space = fit_meta_space(*description, panel.dataset_weight)

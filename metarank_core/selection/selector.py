@@ -7,7 +7,7 @@ from types import MappingProxyType
 import numpy as np
 
 from metarank_core.errors import InputError
-from metarank_core.samples import IMPORTED, SAMPLE_SIZES
+from metarank_core.samples import IMPORTED
 from metarank_core.selection.arrays import Floats, filled, positions, take, tie_ranks, varies
 from metarank_core.selection.belief import Belief, outlook, shortlist
 from metarank_core.selection.familiarity import unfamiliarity
@@ -16,11 +16,12 @@ from metarank_core.selection.fused import FusedModel, fit_fused_model, outcomes_
 from metarank_core.selection.history import History, Target
 from metarank_core.selection.panel import Candidates, Panel, candidates_of, panel_of, static_scores
 from metarank_core.selection.paper import MetricChoice, MetricSelector, fit_metric_selector
+from metarank_core.selection.sampling import FIRST_SAMPLE as FIRST_SAMPLE
+from metarank_core.selection.sampling import SECOND_SAMPLE, contenders
 
 # Raise it whenever a stored selector would no longer load, or would answer differently from a new fit.
-SELECTOR_VERSION = 1
+SELECTOR_VERSION = 2
 METHODS = ("fused", "metarank", "static")
-FIRST_SAMPLE = 128
 # The paper's fit is cubic in its (dataset, metric) rows. With more than this, it is made at one size only.
 MOST_ROWS_AT_EVERY_SIZE = 2000
 FEW_FAMILIES = 5
@@ -153,14 +154,10 @@ def fit_selector(history: History) -> Selector:
     return fit_panel(panel_of(history))
 
 
-def fit_panel(panel: Panel, paper_samples: Iterable[int] | None = None) -> Selector:
-    """`paper_samples` limits the sizes at which the paper's method is fitted."""
+def fit_panel(panel: Panel) -> Selector:
     outcomes = outcomes_of(panel)
     samples = set(panel.scores) if set(panel.scores) - {IMPORTED} else {*panel.scores, FIRST_SAMPLE}
-    papers = (
-        fit_metric_selector(panel, sample)
-        for sample in (_affordable_samples(panel) if paper_samples is None else paper_samples)
-    )
+    papers = (fit_metric_selector(panel, sample) for sample in _affordable_samples(panel))
     family_codes = np.unique(panel.families, return_inverse=True)[1][panel.study_dataset]
     return Selector(
         models=panel.zoo.names,
@@ -174,13 +171,14 @@ def fit_panel(panel: Panel, paper_samples: Iterable[int] | None = None) -> Selec
 
 def next_samples(selector: Selector, target: Target) -> dict[str, int]:
     """The models that deserve more pictures, and the size for each. Empty when it is time to answer."""
-    return wanted_samples(selector, candidates_of(target))
-
-
-def wanted_samples(selector: Selector, candidates: Candidates) -> dict[str, int]:
+    candidates = candidates_of(target)
+    names, largest = candidates.zoo.names, candidates.largest_samples()
     if not candidates.scores:
-        return dict.fromkeys(candidates.zoo.names, SAMPLE_SIZES[1])
-    return {}
+        return dict.fromkeys(names, FIRST_SAMPLE)
+    if largest.max() != FIRST_SAMPLE or target.meta_features.get("train_size", np.inf) <= FIRST_SAMPLE:
+        return {}
+    chosen = contenders(selector.belief(candidates), largest == FIRST_SAMPLE)
+    return {names[model]: SECOND_SAMPLE for model in chosen}
 
 
 def _nearest(fitted: Iterable[str], sample: int) -> str:

@@ -12,7 +12,9 @@ import numpy as np
 
 from metarank_core.selection.arrays import Floats, Indices, filled, known_mean, ratio, take, varies
 
-ITERATIONS = 6
+# A complete history settles in a few steps, and a ragged one takes more.
+MOST_ITERATIONS = 40
+SETTLED = 0.002
 # Guesses for a short history, which count as GUESS_STRENGTH observations.
 GUESSED_WITHIN = 0.5
 GUESSED_LOG_SPREAD_VARIANCE = 0.25
@@ -52,7 +54,7 @@ class Scale:
 
     def standings(self, values: Floats) -> Standings:
         """From (quantities, datasets, models)."""
-        observed, error = self._log_spread(values)
+        observed, error = self.observed_log_spread(values)
         typical, variance = self.log_spread[:, None], self.log_spread_variance[:, None]
         shrunk = typical + (observed - typical) * variance / (variance + error)
         log_spread = filled(shrunk, filled(observed, typical))
@@ -62,7 +64,7 @@ class Scale:
         standings = np.where(np.isnan(observed)[:, :, None], np.nan, (values - level[:, :, None]) / spread)
         return Standings(standings, level, log_spread)
 
-    def _log_spread(self, values: Floats) -> tuple[Floats, Floats]:
+    def observed_log_spread(self, values: Floats) -> tuple[Floats, Floats]:
         """Each dataset's own estimate, against the scatter expected of its models, and its variance."""
         known = ~np.isnan(values)
         count = np.maximum(known.sum(axis=2), 2)
@@ -84,8 +86,8 @@ def fit_scale(values: Floats, weights: Floats) -> tuple[Scale, Standings]:
         log_spread=np.full(quantities, np.nan),
         log_spread_variance=np.full(quantities, GUESSED_LOG_SPREAD_VARIANCE),
     )
-    for _ in range(ITERATIONS):
-        observed = scale._log_spread(values)[0]
+    for _ in range(MOST_ITERATIONS):
+        observed = scale.observed_log_spread(values)[0]
         typical = known_mean(observed, 1, row_weights)
         scatter = (row_weights * filled(observed - typical[:, None]) ** 2).sum(axis=1)
         variance = _guessed(scatter, row_weights.sum(axis=1) - 1, GUESSED_LOG_SPREAD_VARIANCE)
@@ -97,7 +99,10 @@ def fit_scale(values: Floats, weights: Floats) -> tuple[Scale, Standings]:
         free = evidence.sum(axis=1) - np.minimum(evidence, 1).sum(axis=1) - row_weights.sum(axis=1) + 1
         within = np.clip(_guessed(squares, free, GUESSED_WITHIN), LEAST_VARIANCE, 1 - LEAST_VARIANCE)
         usual = means * evidence / (evidence + (within / (1 - within))[:, None])
+        change = np.abs(usual - scale.usual).max(initial=0)
         scale = Scale(usual, evidence, within, typical, variance)
+        if change < SETTLED:
+            break
     return scale, scale.standings(values)
 
 
