@@ -1,0 +1,22 @@
+"""The fit flow: learn from the current snapshot, and show how well that works."""
+
+from prefect import flow
+
+from metarank_core.metadb.snapshots import current_snapshot
+from metarank_core.metadb.store import Store
+from metarank_flows.artifacts import publish_backtest
+from metarank_flows.caller import current_caller
+from metarank_flows.summaries import FitSummary
+from metarank_tasks.history import fit_selector, quick_backtest
+
+
+@flow(name="fit", persist_result=False)
+def fit(store: str | None = None, starter: bool | None = None) -> FitSummary:
+    """Store the selector that recommendations use. What is not given comes from the settings."""
+    settings = current_caller().settings_with(store=store, starter=starter)
+    opened = Store(settings.store, settings.outage_seconds)
+    snapshot = current_snapshot(opened)
+    fitted = fit_selector(opened, snapshot, settings)
+    judged = settings.model_copy(update={"objective": fitted.objective})
+    publish_backtest(snapshot, quick_backtest(opened, snapshot, judged))
+    return FitSummary(snapshot.number or None, fitted.key, fitted.datasets)

@@ -1,0 +1,57 @@
+"""Markdown for the UI's artifacts, in which users' names stay text."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
+
+from prefect.artifacts import create_markdown_artifact
+
+from metarank_core.keys import content_key
+
+MOST_ROWS = 500
+# Words, and punctuation that means nothing to Markdown or to a browser.
+_PLAIN = re.compile(r"(?!.*www\.)[^\W_](?:[^\W_]|(?<=[^\W_])_(?=[^\W_])|[ ,;.()%'-]|: )*", re.IGNORECASE)
+
+
+def text(value: object) -> str:
+    """Anything but plain words becomes code, the one place where a renderer makes no links."""
+    words = " ".join("".join(each if each.isprintable() else " " for each in str(value)).split())
+    if _PLAIN.fullmatch(words):
+        return words
+    # A bar would end a table's cell even within code.
+    return "&#124;".join(_code(part) if part.strip() else part for part in words.split("|"))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], digits: int = 2) -> str:
+    """Every cell is escaped here. Fractions are rounded, and None and NaN are left blank."""
+    listed = list(rows)
+    cells = [[_cell(value, digits) for value in row] for row in [header, *listed[:MOST_ROWS]]]
+    lines = [f"| {' | '.join(row)} |" for row in [cells[0], ["---"] * len(header), *cells[1:]]]
+    rest = f"\n\nAnd {len(listed) - MOST_ROWS:,} more." if len(listed) > MOST_ROWS else ""
+    return "\n".join(lines) + rest
+
+
+def artifact_key(*names: str) -> str:
+    """Lower-case letters, digits and dashes. Names that differ only in other characters get different keys."""
+    joined = "-".join(names)
+    key = re.sub(r"[^a-z0-9]+", "-", joined.lower())[:80].strip("-")
+    return key if key and key == joined else f"{key}-{content_key(names)[:6]}".lstrip("-")
+
+
+def publish(key: str, title: str, *blocks: str) -> None:
+    """An artifact of the current run. `title` is escaped here; `blocks` are Markdown already."""
+    create_markdown_artifact("\n\n".join(blocks), key=key, description=text(title))
+
+
+def _code(words: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", words)), default=0))
+    return f"{fence} {words} {fence}"
+
+
+def _cell(value: object, digits: int) -> str:
+    if isinstance(value, Integral):
+        return f"{value:,}"
+    if isinstance(value, Real):
+        return "" if math.isnan(value) else f"{value:.{digits}f}"
+    return "" if value is None else text(value)
