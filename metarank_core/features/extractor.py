@@ -1,7 +1,9 @@
 """Run one pretrained network over pictures, as fast as the hardware allows."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +18,8 @@ from metarank_core.zoo.loading import Network, load_network
 from metarank_core.zoo.spec import ModelSpec
 
 # Small batches keep a CPU's activations in its cache.
-BATCH_SIZES = {"cpu": 8, "cuda": 64}
+BATCH_SIZES = {"cpu": 4, "cuda": 64}
+GPU_FEEDERS = 4
 TRIAL_PICTURES = 2
 LEAST_COSINE = 0.99
 
@@ -35,11 +38,13 @@ class Extractor:
         if self._network is None:
             self._network = self._fastest_faithful_network(images[:TRIAL_PICTURES])
         size = BATCH_SIZES[self._device.type]
+        parts = [images[start : start + size] for start in range(0, len(images), size)]
         batches = []
-        for start in range(0, len(images), size):
-            batches.append(self._run(self._network, images[start : start + size]))
-            if advance:
-                advance(len(batches[-1].features))
+        with _one_batch_per_core(self._device) as threads:
+            for batch in threads.map(partial(self._run, self._network), parts):
+                batches.append(batch)
+                if advance:
+                    advance(len(batch.features))
         outputs = Outputs.joined(batches)
         if not np.isfinite(outputs.features).all():
             raise FloatingPointError("its features are not finite (NaN or infinity)")
@@ -68,6 +73,18 @@ class Extractor:
         maps = network.forward_features(pixels)
         features = network.forward_head(maps, pre_logits=True).flatten(1).float().cpu().numpy()
         return Outputs(features, network.forward_head(maps).float().cpu().numpy() if network.num_classes else None)
+
+
+@contextmanager
+def _one_batch_per_core(device: torch.device) -> Iterator[ThreadPoolExecutor]:
+    """Cores that each crop and run their own batch never wait for one another, even on a busy machine."""
+    cores = torch.get_num_threads()
+    threads = ThreadPoolExecutor(cores if device.type == "cpu" else GPU_FEEDERS, "", torch.set_num_threads, (1,))
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)
 
 
 def _lower_to_bfloat16(network: Network) -> None:

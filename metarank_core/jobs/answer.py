@@ -1,10 +1,14 @@
 """A recommendation, as Python returns it and `--json` prints it. Accuracies are in percent."""
 
 import html
+from typing import TYPE_CHECKING, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from metarank_core.recipe import Objective
+
+if TYPE_CHECKING:
+    from metarank_core.datasets.health import Inspection
 
 
 class Part(BaseModel):
@@ -79,6 +83,10 @@ class Health(Part):
     duplicates: list[tuple[str, ...]] = []
     leaks: list[tuple[str, ...]] = []
     conflicts: list[tuple[str, ...]] = []
+
+    @classmethod
+    def of(cls, inspection: "Inspection") -> Self:
+        return cls.model_validate(inspection, from_attributes=True)
 
 
 class VerifiedModel(Part):

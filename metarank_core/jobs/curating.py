@@ -36,7 +36,7 @@ def remove(store: Store, name: str) -> Snapshot:
         datasets = current.catalogue.datasets
         kept = {key: entry for key, entry in datasets.items() if entry.name != name}
         if len(kept) == len(datasets):
-            nearest = difflib.get_close_matches(name, {entry.name for entry in datasets.values()})
+            nearest = difflib.get_close_matches(name, current.catalogue.names())
             hint = f"Did you mean {', '.join(nearest)}?" if nearest else "`metarank status` lists them."
             raise InputError(f"The store has no dataset named {name!r}. {hint}")
         dropped = {path for path in gathered_results(store, current) if dataset_of(path) not in kept}

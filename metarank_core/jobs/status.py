@@ -36,7 +36,7 @@ def status(store: Store) -> Status:
             kinds[pair].add(name.partition("-")[0])
     active = {entry.key for entry in catalogue.active()}
     failed = sorted(path for path in store.list(FAILURES) if path.endswith(".json") and dataset_of(path) in active)
-    names = sorted({entry.name for entry in catalogue.datasets.values()})
+    names = catalogue.names()
     return Status(
         store=store.url,
         datasets=len(names),

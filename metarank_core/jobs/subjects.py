@@ -2,13 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from metarank_core.datasets.health import Inspection
 from metarank_core.datasets.sampling import MIN_CLASS_SIZE, OPENING_SIZE
 from metarank_core.errors import InputError, cause_of
 from metarank_core.features import meta
@@ -53,7 +51,7 @@ class PictureSubject:
         return len(self._scorer.sample(size))
 
     def health(self) -> Health:
-        return health_of(self._scorer.sampler.findings())
+        return Health.of(self._scorer.sampler.findings())
 
 
 class FeatureSubject:
@@ -93,10 +91,6 @@ class FeatureSubject:
             splits={"train": dict(sorted(self._sizes.items()))},
             warnings=[f"Classes with one row are left out of every model's scores: {', '.join(lone)}."] if lone else [],
         )
-
-
-def health_of(inspection: Inspection) -> Health:
-    return Health(**{**asdict(inspection), "skipped": [skipped._asdict() for skipped in inspection.skipped]})
 
 
 def _sample_order(labels: NDArray[np.str_]) -> NDArray[np.intp]:

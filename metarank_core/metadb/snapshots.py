@@ -43,6 +43,9 @@ class Catalogue(Record):
     def active(self) -> list[DatasetEntry]:
         return sorted((entry for entry in self.datasets.values() if entry.active), key=lambda entry: entry.name)
 
+    def names(self) -> list[str]:
+        return sorted({entry.name for entry in self.datasets.values()})
+
     def find(self, name: str) -> DatasetEntry | None:
         """The latest registered version of a dataset."""
         return next((entry for entry in self.active() if entry.name == name), None)

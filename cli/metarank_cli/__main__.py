@@ -1,0 +1,3 @@
+from metarank_cli.main import main
+
+main()

@@ -1,0 +1,133 @@
+"""Commands that build a history and judge it."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from metarank_cli import options, wording
+from metarank_cli.terminal import answer, print_json, print_table, progress_bars, say
+from metarank_core.errors import InputError
+
+if TYPE_CHECKING:
+    from metarank_core.metadb.store import Store
+    from metarank_core.settings import Settings
+
+MOST_LISTED = 30
+
+
+def refresh(
+    models: options.Models = None,
+    steps: options.Steps = None,
+    recipe: options.Recipe = None,
+    objective: options.Objective = None,
+    scheduler: options.Scheduler = None,
+    workers: options.Workers = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the work and estimate its time.")] = False,
+    store: options.Store = None,
+    no_starter: options.NoStarter = False,
+    as_json: options.Json = False,
+) -> None:
+    """Score and fine-tune every (model, dataset) pair that is not done, then make a snapshot. Exits 1 if any failed."""
+    opened, settings = options.open_store(
+        store,
+        no_starter,
+        models=models,
+        steps=steps,
+        recipe=recipe,
+        objective=objective,
+        scheduler=scheduler,
+        workers=workers,
+    )
+    if dry_run:
+        return _show_plan(opened, settings, as_json)
+    from metarank_flows.launch import run_refresh
+
+    with progress_bars() as progress:
+        summary = run_refresh(settings, progress)
+    failures = [f"! {each.model or 'Describing'} on {each.dataset}: {each.reason}" for each in summary.failures]
+    counts = f"{summary.computed:,} pairs computed, {summary.reused:,} reused, {summary.failed:,} failed."
+    state = f"Snapshot {summary.snapshot} is current." if summary.snapshot else "Add datasets with `metarank register`."
+    answer(as_json, summary, f"{counts} {state}", *failures[:MOST_LISTED])
+    raise typer.Exit(1 if summary.failures else 0)
+
+
+def _show_plan(store: "Store", settings: "Settings", as_json: bool) -> None:
+    from metarank_core.jobs.estimating import estimate
+    from metarank_core.jobs.planning import plan_refresh
+
+    plan = plan_refresh(store, settings)
+    work = estimate(store, plan)
+    seconds = round(sum(each.seconds for each in work))
+    if as_json:
+        return print_json({"computed": 0, "reused": plan.reused, "failed": 0, "work": work, "seconds": seconds})
+    if work:
+        rows = [(each.dataset, each.model, ", ".join(each.needs), wording.duration(each.seconds)) for each in work]
+        print_table(["dataset", "model", "needs", ">time"], rows[:MOST_LISTED])
+    return say(
+        f"{len(work):,} pairs to compute, in about {wording.duration(seconds)} on one worker; {plan.reused:,} are done."
+    )
+
+
+def fit(
+    objective: options.Objective = None,
+    store: options.Store = None,
+    no_starter: options.NoStarter = False,
+    as_json: options.Json = False,
+) -> None:
+    """Fit the selector to the current snapshot."""
+    from metarank_flows.launch import run_fit
+
+    summary = run_fit(options.settings_from(store, no_starter, objective=objective))
+    answer(as_json, summary, f"Fitted to {summary.datasets:,} datasets, at snapshot {summary.snapshot or 0}.")
+
+
+def import_(
+    accuracies: Annotated[
+        Path, typer.Option(metavar="CSV", help="Columns: dataset, model, accuracy, and perhaps recipe.")
+    ],
+    scores: Annotated[Path | None, typer.Option(metavar="CSV", help="Columns: dataset, model, metric, score.")] = None,
+    datasets: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="Columns: dataset, and any meta-features.")
+    ] = None,
+    where: Annotated[list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Read only these rows.")] = None,
+    objective: options.Objective = None,
+    store: options.Store = None,
+    no_starter: options.NoStarter = False,
+    as_json: options.Json = False,
+) -> None:
+    """Add past fine-tuning results to the history."""
+    from metarank_core.jobs.importing import import_results
+
+    if malformed := [condition for condition in where or [] if "=" not in condition]:
+        raise InputError(f"--where takes COLUMN=VALUE, not {malformed[0]!r}.")
+    opened, settings = options.open_store(store, no_starter, objective=objective)
+    conditions = {column: value for column, _, value in (condition.partition("=") for condition in where or [])}
+    summary = import_results(opened, accuracies, scores, datasets, objective=settings.objective, where=conditions)
+    sentence = (
+        f"Imported {summary.accuracies:,} accuracies and {summary.scores:,} scores, of {summary.models:,} models "
+        f"on {summary.datasets:,} datasets, as snapshot {summary.snapshot}."
+    )
+    answer(as_json, summary, sentence, *summary.notes)
+
+
+def backtest(
+    quick: Annotated[bool, typer.Option("--quick", help="Leave out the rival selectors and the scenarios.")] = False,
+    objective: options.Objective = None,
+    snapshot: options.Snapshot = None,
+    store: options.Store = None,
+    no_starter: options.NoStarter = False,
+    as_json: options.Json = False,
+) -> None:
+    """Hold out each dataset of the history in turn, and compare the ways of ranking its models."""
+    from metarank_cli.views.backtest import show_backtest
+    from metarank_core.jobs.fitting import history_of
+    from metarank_core.metadb.snapshots import answering_snapshot
+    from metarank_core.selection import backtest as testing
+
+    opened, settings = options.open_store(store, no_starter, objective=objective)
+    history = history_of(opened, answering_snapshot(opened, snapshot), settings)
+    with progress_bars() as progress:
+        result = testing.backtest(history, partial(progress, "Holding out datasets"), quick)
+    (print_json if as_json else show_backtest)(result)

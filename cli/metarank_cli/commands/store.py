@@ -1,0 +1,145 @@
+"""Commands that look after a store."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from metarank_cli import options, wording
+from metarank_cli.terminal import answer, print_json, print_table, say
+
+Number = Annotated[int, typer.Argument(metavar="N", help="A number that `metarank snapshots` lists.")]
+
+
+def status(store: options.Store = None, no_starter: options.NoStarter = False, as_json: options.Json = False) -> None:
+    """Count the store's datasets and its finished and failed pairs."""
+    from metarank_core.jobs.status import status
+
+    state = status(options.open_store(store, no_starter)[0])
+    answer(
+        as_json,
+        state,
+        f"Store:    {state.store}",
+        f"Snapshot: {state.snapshot or 'none'}"
+        + (f", with recommendations pinned to {state.pinned}" if state.pinned else ""),
+        f"Datasets: {state.datasets:,}" + (f" ({wording.listed(state.names, 20)})" if state.names else ""),
+        f"Pairs:    {state.pairs_done:,} done, {state.pairs_failed:,} failed",
+        *(f"! {each.model or 'Describing'} on {each.dataset}: {each.reason}" for each in state.failures),
+    )
+
+
+def snapshots(
+    store: options.Store = None, no_starter: options.NoStarter = False, as_json: options.Json = False
+) -> None:
+    """List the snapshots. With --json, also where their Parquet tables are."""
+    from metarank_core.metadb.snapshots import all_snapshots
+
+    opened = options.open_store(store, no_starter)[0]
+    listed = all_snapshots(opened)
+    if as_json:
+        rows = [
+            each.model_dump(include={"number", "created", "reason"})
+            | {
+                "datasets": len(each.catalogue.names()),
+                "tables": {name: opened.url_of(path) for name, path in each.tables.items()},
+            }
+            for each in listed
+        ]
+        print_json({"snapshot": listed[-1].number if listed else None, "snapshots": rows})
+    elif listed:
+        print_table(
+            [">snapshot", ">made", ">datasets", "by"],
+            [
+                (each.number, f"{each.created.astimezone():%Y-%m-%d %H:%M}", len(each.catalogue.names()), each.reason)
+                for each in listed
+            ],
+        )
+    else:
+        say("The store has no snapshots.")
+
+
+def rollback(
+    number: Number, store: options.Store = None, no_starter: options.NoStarter = False, as_json: options.Json = False
+) -> None:
+    """Go back to a snapshot's datasets and results. Rolling back to a later one undoes it."""
+    from metarank_core.jobs import curating
+
+    made = curating.rollback(options.open_store(store, no_starter)[0], number).number
+    answer(
+        as_json, {"snapshot": made, "restored": number}, f"Snapshot {made} is current, and holds what {number} held."
+    )
+
+
+def pin(
+    number: Number, store: options.Store = None, no_starter: options.NoStarter = False, as_json: options.Json = False
+) -> None:
+    """Answer every recommendation from one snapshot, while refreshes go on."""
+    from metarank_core.jobs import curating
+
+    made = curating.pin(options.open_store(store, no_starter)[0], number).number
+    answer(
+        as_json, {"snapshot": made, "pinned": number}, f"Recommendations use snapshot {number} until `metarank unpin`."
+    )
+
+
+def unpin(store: options.Store = None, no_starter: options.NoStarter = False, as_json: options.Json = False) -> None:
+    """Answer from the current snapshot again."""
+    from metarank_core.jobs import curating
+
+    made = curating.pin(options.open_store(store, no_starter)[0], None).number
+    answer(as_json, {"snapshot": made or None, "pinned": None}, "Recommendations use the current snapshot.")
+
+
+def remove(
+    name: Annotated[str, typer.Argument(help="A registered, verified or imported dataset.")],
+    store: options.Store = None,
+    no_starter: options.NoStarter = False,
+    as_json: options.Json = False,
+) -> None:
+    """Take a dataset out of the history and out of later refreshes."""
+    from metarank_core.jobs import curating
+
+    made = curating.remove(options.open_store(store, no_starter)[0], name).number
+    answer(as_json, {"snapshot": made, "name": name}, f"Removed {name}. `metarank rollback {made - 1}` undoes it.")
+
+
+def export(
+    folder: Annotated[Path, typer.Argument(file_okay=False, help="Where to write the tables.")],
+    objective: options.Objective = None,
+    snapshot: options.Snapshot = None,
+    store: options.Store = None,
+    no_starter: options.NoStarter = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write the history's accuracies, scores, utilities and datasets as CSV files."""
+    from metarank_core.jobs.exporting import export_tables
+    from metarank_core.metadb.snapshots import answering_snapshot
+
+    opened, settings = options.open_store(store, no_starter, objective=objective)
+    files = export_tables(opened, answering_snapshot(opened, snapshot), settings, folder)
+    answer(as_json, {"files": files}, *(f"Wrote {file}." for file in files))
+
+
+def clean(
+    older_than: Annotated[
+        float | None,
+        typer.Option(parser=options.parse_seconds, metavar="TIME", help="Leave newer objects alone. Default: 7d."),
+    ] = None,
+    pictures: Annotated[
+        bool, typer.Option("--pictures", help="Also the pictures of removed or replaced datasets.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and delete nothing.")] = False,
+    store: options.Store = None,
+    no_starter: options.NoStarter = False,
+    as_json: options.Json = False,
+) -> None:
+    """Delete cached features and answers that no registered dataset needs."""
+    from metarank_core.jobs import cleaning
+
+    age = cleaning.RECENT if older_than is None else timedelta(seconds=older_than)
+    result = cleaning.clean(
+        options.open_store(store, no_starter)[0], older_than=age, pictures=pictures, dry_run=dry_run
+    )
+    verb = "Deleted" if result.deleted else "Would delete"
+    answer(as_json, result, f"{verb} {result.objects:,} objects, of {result.bytes / 1e6:,.1f} MB.")

@@ -1,0 +1,58 @@
+"""The command's entry point."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from metarank_cli.commands import data, history, models, recommend, store, team
+from metarank_core import __version__
+from metarank_core.errors import InputError
+
+USER_ERROR = 2
+
+app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+
+PANELS = {
+    "Choose a model": (recommend.recommend, recommend.demo, data.inspect, models.models),
+    "Build a history": (data.register, history.refresh, history.fit, history.import_, history.backtest),
+    "Keep a store": (
+        store.status,
+        store.snapshots,
+        store.rollback,
+        store.pin,
+        store.unpin,
+        store.remove,
+        store.export,
+        store.clean,
+    ),
+    "Run it for a team": (team.serve, team.deploy),
+}
+for panel, commands in PANELS.items():
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _describe(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Find out which pretrained model to fine-tune on your pictures."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="metarank")
+    except (InputError, OSError) as error:
+        from metarank_cli.terminal import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(USER_ERROR)

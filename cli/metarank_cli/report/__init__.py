@@ -1,0 +1,1 @@
+"""A recommendation as one self-contained HTML page."""
