@@ -34,6 +34,8 @@ class Outlook:
     low: Floats
     high: Floats
     chance_best: Floats
+    # The expected accuracy as odds, which still tell models apart where it has reached 100.
+    odds: Floats
 
 
 def outlook(belief: Belief, measured: Floats) -> Outlook:
@@ -46,14 +48,14 @@ def outlook(belief: Belief, measured: Floats) -> Outlook:
     chance = (winners / winners.sum(axis=1, keepdims=True)).mean(axis=0)
 
     # Models that nothing tells apart must not differ by the luck of the draws.
-    traits = tie_ranks(np.stack([1 + np.exp(centre), np.where(known, 0, belief.covariance.diagonal())]))
+    traits = tie_ranks(np.stack([np.exp(centre), np.where(known, 0, belief.covariance.diagonal())]))
     alike = (traits[:, :, None] == traits[:, None, :]).all(axis=0)
     centre, low, high, chance = np.stack([centre, low, high, chance]) @ alike / alike.sum(axis=0)
     expected, low, high = (
         np.where(known, measured, 100 * inverse_logit(logits, ACCURACY_MARGIN))
         for logits in (centre, np.minimum(low, centre), np.maximum(high, centre))
     )
-    return Outlook(expected, low, high, chance)
+    return Outlook(expected, low, high, chance, np.exp(centre))
 
 
 def shortlist(chance_best: Floats) -> Flags:

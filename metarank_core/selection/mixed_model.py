@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from metarank_core.selection.arrays import Floats, Indices, filled
+from metarank_core.selection.arrays import Floats, Indices, filled, ratio
 
 ITERATIONS = 12
 # How many observations the guess at a variance counts as.
@@ -74,6 +74,7 @@ def fit_mixed_model(
 
     variances, noise, trust = guesses, noise_deviation**2, weights
     unit_noise, row_noise = np.ones((units, 1)), np.ones((1, rows))
+    to_full = ratio(np.ones(rows), weights.max(axis=0, initial=0))
     for _ in range(ITERATIONS):
         shared_prior, own_prior = np.split(variances[block_of], [x.shape[2]])
         precision = trust / noise
@@ -110,7 +111,8 @@ def fit_mixed_model(
         if units > 1:
             evened = trust * unit_noise * row_noise * surprise
             unit_noise = _relative_noise(evened / row_noise, weights, axis=1)
-            row_noise = _relative_noise(evened / unit_noise, weights, axis=0)
+            # A row's own noise is judged as if the row counted in full, so that copies of it change nothing.
+            row_noise = _relative_noise(evened / unit_noise * to_full, weights * to_full, axis=0)
         trust = weights * (NOISE_DEGREES + 1) / (NOISE_DEGREES * unit_noise * row_noise + surprise)
 
     model = MixedModel(

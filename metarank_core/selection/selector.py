@@ -8,7 +8,7 @@ import numpy as np
 
 from metarank_core.errors import InputError
 from metarank_core.samples import IMPORTED
-from metarank_core.selection.arrays import Floats, filled, positions, take, tie_ranks, varies
+from metarank_core.selection.arrays import Floats, filled, positions, take, tie_ranks
 from metarank_core.selection.belief import Belief, outlook, shortlist
 from metarank_core.selection.familiarity import unfamiliarity
 from metarank_core.selection.forecast import Forecast, ModelForecast
@@ -20,7 +20,7 @@ from metarank_core.selection.sampling import FIRST_SAMPLE as FIRST_SAMPLE
 from metarank_core.selection.sampling import SECOND_SAMPLE, contenders
 
 # Raise it whenever a stored selector would no longer load, or would answer differently from a new fit.
-SELECTOR_VERSION = 2
+SELECTOR_VERSION = 3
 METHODS = ("fused", "metarank", "static")
 # The paper's fit is cubic in its (dataset, metric) rows. With more than this, it is made at one size only.
 MOST_ROWS_AT_EVERY_SIZE = 2000
@@ -66,16 +66,17 @@ class Selector:
         known = _measured(measured, names)
         expectation = outlook(self.belief(candidates), known)
         experience = take(self.experience, positions(names, self.models), axis=0, fill=0)
-        notes = [*self.notes, *_candidate_notes(candidates, experience, known)]
+        notes = [*self.notes, *_candidate_notes(candidates, experience, known, bool(self.models))]
 
         scores = expectation.expected if method == "fused" else self._scores(candidates, method)
         if isinstance(scores, str):
             notes.append(f"{scores} The order is the fused ranker's.")
             method, scores = "fused", expectation.expected
-        tied = len(names) > 1 and not varies(scores) and not np.isnan(scores).any()
+        ranks = filled(tie_ranks(expectation.odds if method == "fused" else scores), -1)
+        tied = len(names) > 1 and bool((ranks == ranks[0]).all())
         if tied:
             notes.append("All models tie, so their order means nothing.")
-        order = np.lexsort((-tie_ranks(expectation.expected), -filled(tie_ranks(scores), -1)))
+        order = np.lexsort((-tie_ranks(expectation.odds), -ranks))
         listed = shortlist(expectation.chance_best)
         context = self.fused_at(FIRST_SAMPLE).ranker.context
         return Forecast(
@@ -211,9 +212,9 @@ def _history_notes(families: int) -> tuple[str, ...]:
     return ()
 
 
-def _candidate_notes(candidates: Candidates, experience: Floats, measured: Floats) -> list[str]:
+def _candidate_notes(candidates: Candidates, experience: Floats, measured: Floats, has_history: bool) -> list[str]:
     causes = {
-        "Without history, and so less certain": (experience == 0) & experience.any(),
+        "Without history, and so less certain": (experience == 0) & has_history,
         "Without scores on this dataset": candidates.largest_samples() < 0,
     }
     notes = []

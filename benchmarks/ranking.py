@@ -1,0 +1,168 @@
+"""Back-test the rankers on the starter history and on published zoos.
+
+    python -m benchmarks.ranking SHARED_PATH
+
+SHARED_PATH/published holds accuracies.csv, scores.csv and datasets.csv, each with a `zoo` column.
+SHARED_PATH/suite/SOURCES.csv gives the number of training pictures of each of the starter's datasets.
+"""
+
+import argparse
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from metarank_core.metadb.history import starter_history
+from metarank_core.samples import IMPORTED
+from metarank_core.selection.backtest import backtest, utilities
+from metarank_core.selection.history import History
+from metarank_core.selection.results import Backtest, MethodResult
+from metarank_core.selection.significance import mean_and_error
+
+# The ranker was developed on these and on the starter.
+DEVELOPMENT_ZOOS = ("chaves_benchmark", "logme_spider", "medmnist_archs", "glue", "hf_image", "hf_text")
+# No choice was made on these.
+UNTOUCHED_ZOOS = (
+    "medmnist_sources",
+    "sfda_spider_join",
+    "emms_vit",
+    "sfda_selfsup",
+    "sfda_supervised",
+    "spider_multisource",
+)
+DOMINANT_MODELS = "dinov2|convnext"
+# Feature extraction on one two-core CPU, by the start of the model's name.
+MILLISECONDS_PER_PICTURE = {
+    "convnext_tiny": 17,
+    "densenet121": 11,
+    "efficientnet_b0": 6,
+    "mobilenetv3_small": 2,
+    "resnet18": 7,
+    "resnet34": 9,
+    "resnet50": 13,
+    "vit_small_patch14_dinov2": 27,
+    "vit_tiny": 7,
+}
+
+
+def published_history(folder: Path, zoo: str) -> History:
+    tables = (pd.read_csv(folder / f"{name}.csv") for name in ("accuracies", "scores", "datasets"))
+    accuracies, scores, datasets = (table[table["zoo"] == zoo].drop(columns="zoo") for table in tables)
+    datasets = datasets.set_index("dataset")
+    names = datasets.index
+    return History(
+        datasets=pd.DataFrame({"name": names, "family": names, "origin": "imported"}, index=names),
+        meta_features=pd.get_dummies(datasets, columns=["domain"], prefix_sep="=").astype(float),
+        accuracies=accuracies.assign(recipe=zoo, weight=1.0, seconds=np.nan),
+        scores=scores.assign(sample=IMPORTED),
+        models=pd.DataFrame(columns=["architecture", "family", "pretraining", "parameters"]),
+    )
+
+
+def without_dominant_models(history: History) -> History:
+    accuracies, scores = (
+        rows[~rows["model"].str.contains(DOMINANT_MODELS)] for rows in (history.accuracies, history.scores)
+    )
+    return replace(history, accuracies=accuracies, scores=scores)
+
+
+def figure(value: float | None, error: float | None = None, digits: int = 3) -> str:
+    if value is None:
+        return ""
+    return f"{value:.{digits}f}" + ("" if error is None else f" ± {error:.{digits}f}")
+
+
+def show(title: str, rows: Mapping[str, Mapping[str, str]]) -> None:
+    table = pd.DataFrame.from_dict(rows, orient="index").fillna("")
+    print(f"\n{title}\n{table.loc[:, (table != '').any()].to_string()}", flush=True)
+
+
+def row_of(result: MethodResult) -> dict[str, str]:
+    return {
+        "tau": figure(result.tau, result.tau_error),
+        "regret": figure(result.regret, result.regret_error, 2),
+        "metric rank": figure(result.metric_rank, digits=2),
+        "Spearman": figure(result.spearman, digits=2),
+        "p, fused": figure(result.p_against_fused),
+        "p, metarank": figure(result.p_against_metarank),
+    }
+
+
+def lead(result: Backtest, method: str, rival: str) -> tuple[float, float | None]:
+    """The paired difference in tau, whose standard error is far smaller than that of either tau."""
+    return mean_and_error(np.array([one.tau[method] - one.tau[rival] for one in result.datasets]))
+
+
+def extraction_seconds(samples: Mapping[str, int], pictures: float) -> float:
+    costs = MILLISECONDS_PER_PICTURE.items()
+    return sum(
+        min(size, pictures) * cost / 1000
+        for model, size in samples.items()
+        for start, cost in costs
+        if model.startswith(start)
+    )
+
+
+def report_suite(sources: Path) -> None:
+    history = starter_history()
+    result = backtest(history)
+    show("The suite", {name: row_of(one) for name, one in result.methods.items()})
+    show("The fused ranker with less history", {name: row_of(one) for name, one in result.scenarios.items()})
+    pairs = [("fused", "static"), ("fused", "metarank"), ("fused", "fused_all_pictures")]
+    pairs += [("metarank", rival) for rival in ("global_best", "isac", "alors", "metarank_task2vec")]
+    show("Paired differences", {" - ".join(pair): {"tau": figure(*lead(result, *pair))} for pair in pairs})
+    if result.calibration:
+        figures = vars(result.calibration).items()
+        show("Calibration", {name: {"value": figure(one.value, one.error)} for name, one in figures})
+    show(
+        "Regret after verifying the top models",
+        {
+            name: {f"top {point.verified}": figure(point.regret, digits=2) for point in curve[:4]}
+            for name, curve in result.curves.items()
+        },
+    )
+    pictures = pd.read_csv(sources).set_index("name")["train"]
+    seconds = [extraction_seconds(one.samples, pictures[one.name]) for one in result.datasets]
+    longest = max(extraction_seconds(one.samples, np.inf) for one in result.datasets)
+    print(f"\nExtraction: {np.mean(seconds):.1f} s on average, and {longest:.1f} s at most on a huge dataset")
+
+    means = utilities(history).pivot_table(index="metric", columns="sample", values="utility")
+    show("Mean utility by sample size", means.map(figure).to_dict("index"))
+    modest = backtest(without_dominant_models(history), quick=True)
+    rows = {name: row_of(modest.methods[name]) for name in ("fused", "metarank", "static")}
+    show("The suite without DINOv2 and ConvNeXt", rows)
+    print(f"fused - static: {figure(*lead(modest, 'fused', 'static'))}")
+
+
+def report_zoos(title: str, folder: Path, zoos: Iterable[str]) -> None:
+    rows, estimates = {}, []
+    for zoo in zoos:
+        result = backtest(published_history(folder, zoo), quick=True)
+        fused, static = result.methods["fused"], result.methods["static"]
+        taus = {
+            "fused": (fused.tau, fused.tau_error),
+            "static": (static.tau, static.tau_error),
+            "fused - static": lead(result, "fused", "static"),
+        }
+        estimates.append(list(taus.values()))
+        rows[zoo] = {name: figure(*tau) for name, tau in taus.items()}
+        rows[zoo] |= {name: figure(one.tau) for name, one in result.methods.items() if name in ("metarank", "oracle")}
+        rows[zoo]["regrets"] = f"{fused.regret:.2f} / {static.regret:.2f}"
+    values, errors = np.array(estimates, dtype=float).T
+    means = zip(taus, values.mean(axis=1), np.linalg.norm(errors, axis=1) / len(estimates), strict=True)
+    show(title, rows | {"mean": {name: figure(value, error) for name, value, error in means}})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shared", type=Path, metavar="SHARED_PATH")
+    shared = parser.parse_args().shared
+    report_suite(shared / "suite" / "SOURCES.csv")
+    report_zoos("Published zoos used in development", shared / "published", DEVELOPMENT_ZOOS)
+    report_zoos("Published zoos not used in development", shared / "published", UNTOUCHED_ZOOS)
+
+
+if __name__ == "__main__":
+    main()
