@@ -86,14 +86,14 @@ class Dispatcher:
             raise ConnectionError("The Dask scheduler has gone. Finished work is kept; refresh again.")
         self._workers = self._client.scheduler_info(n_workers=-1)["workers"]
         # Remembered, so that fine-tuning waits for a GPU worker that is starting again.
-        self._has_gpus |= any(GPU in worker["resources"] for worker in self._workers.values())
+        self._has_gpus |= any(worker["resources"].get(GPU) for worker in self._workers.values())
 
     def _queue_for(self, work: Work) -> deque[_Unit]:
         return self._to_train if work.training else self._others
 
     def _fill_idle_workers(self) -> None:
         for address, worker in self._workers.items():
-            may_train = GPU in worker["resources"] or not self._has_gpus
+            may_train = worker["resources"].get(GPU) or not self._has_gpus
             queues = [queue for queue in (self._others, self._to_train if may_train else None) if queue]
             if queues and address not in self._running:
                 self._submit(min(queues, key=lambda queue: queue[0].place).popleft(), address)

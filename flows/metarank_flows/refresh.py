@@ -5,9 +5,9 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from httpx import HTTPError
-from prefect import flow
+from prefect import State, flow
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
-from prefect.states import Failed, State
+from prefect.states import Failed
 
 from metarank_core.jobs.planning import RefreshPlan, plan_refresh, share_weights
 from metarank_core.jobs.work import report_on

@@ -12,8 +12,8 @@ from metarank_core.selection.backtest import backtest
 from metarank_core.selection.results import Backtest
 from metarank_core.settings import Settings
 
-gather_snapshot = task(gather, name="gather a snapshot", cache_policy=NO_CACHE, persist_result=False)
-fit_selector = task(fitted_selector, name="fit the selector", cache_policy=NO_CACHE, persist_result=False)
+gather_snapshot = task(name="gather a snapshot", cache_policy=NO_CACHE, persist_result=False)(gather)
+fit_selector = task(name="fit the selector", cache_policy=NO_CACHE, persist_result=False)(fitted_selector)
 
 
 @task(name="back-test", cache_policy=NO_CACHE, persist_result=False)

@@ -3,9 +3,9 @@
 from typing import Any
 
 from distributed import get_worker
-from prefect import task
+from prefect import State, task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from metarank_core.jobs.work import Work
 from metarank_tasks.supervisor import ChildLost, Limits, Supervisor
@@ -31,4 +31,4 @@ def _run(work: Work, limits: Limits) -> State[Any]:
 
 
 # Under its own name the function is pickled by reference, and so finds the worker's supervisor.
-do_work = task(_run, name="work", task_run_name="{work.title}", cache_policy=NO_CACHE, persist_result=False)
+do_work = task(name="work", task_run_name="{work.title}", cache_policy=NO_CACHE, persist_result=False)(_run)

@@ -1,0 +1,135 @@
+"""A cluster that shares no folder with the flow, and ways to look at a store."""
+
+import os
+import subprocess
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import pandas as pd
+import psutil
+from distributed import Client
+
+from metarank_core.jobs.planning import plan_refresh
+from metarank_core.keys import content_key
+from metarank_core.metadb.records import RESULTS, Accuracy, Description, Scores
+from metarank_core.metadb.revision import revised_tables
+from metarank_core.metadb.sealed import read_result
+from metarank_core.metadb.snapshots import (
+    DatasetEntry,
+    commit,
+    current_snapshot,
+    read_snapshot,
+    snapshot_numbers,
+)
+from metarank_core.metadb.store import Store
+from metarank_core.metadb.tables import is_whole
+from metarank_flows.cluster import worker_environments
+from metarank_tasks.processes import python_process
+from tests.support import free_ports, wait_until
+
+LOOPBACK_ONLY = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+
+class Cluster(NamedTuple):
+    address: str
+    client: Client
+    scheduler: psutil.Process
+    # Each starts its worker again when it dies.
+    nannies: list[psutil.Process]
+
+    def wait_for_workers(self):
+        wait_until(lambda: len(self.client.nthreads()) == len(self.nannies), "the workers")
+
+
+@contextmanager
+def separate_cluster(folder, workers=2, environment=None):
+    """A scheduler and workers as a team would start them, each with its own working folder, cache and log."""
+    with ExitStack() as stack:
+
+        def start(name, arguments, variables):
+            home = folder / name
+            home.mkdir(parents=True)
+            own = {"METARANK_CACHE": str(home / "cache"), "PREFECT_HOME": str(home / "prefect"), "TMPDIR": str(home)}
+            inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+            process = python_process(
+                [*arguments, *LOOPBACK_ONLY],
+                inherited | own | variables | (environment or {}),
+                cwd=home,
+                stdout=stack.enter_context((home / "log").open("wb")),
+                stderr=subprocess.STDOUT,
+            )
+            return psutil.Process(stack.enter_context(process).pid)
+
+        [port] = free_ports()
+        address = f"tcp://127.0.0.1:{port}"
+        scheduler = start("scheduler", ["distributed.cli.dask_scheduler", "--port", str(port)], {})
+        worker = ["distributed.cli.dask_worker", address, "--nthreads", "1", "--memory-limit", "0"]
+        shares = worker_environments(workers, [], os.cpu_count()) if workers else []
+        nannies = [start(f"worker-{number}", worker, share) for number, share in enumerate(shares)]
+        cluster = Cluster(
+            address, stack.enter_context(Client(address, timeout=120, set_as_default=False)), scheduler, nannies
+        )
+        cluster.wait_for_workers()
+        yield cluster
+
+
+def finished(store):
+    """Each whole result, with the time at which it was written."""
+    listed = {path: entry.modified for path, entry in store.list(RESULTS).items() if path.endswith(".json")}
+    return {path: (result, written) for path, written in listed.items() if (result := read_result(store, path))}
+
+
+def tables(store):
+    """The current snapshot as any reader of Parquet sees it, without timings and in a fixed order."""
+    found = {}
+    for name, path in current_snapshot(store).tables.items():
+        table = pd.read_parquet(store.url_of(path)).drop(columns="seconds", errors="ignore")
+        found[name] = sorted(table.to_json(orient="records", lines=True, double_precision=15).splitlines())
+    return found
+
+
+def snapshots_are_whole(store):
+    return all(is_whole(store, read_snapshot(store, number)) for number in snapshot_numbers(store))
+
+
+def fill_with_finished_pairs(settings, datasets):
+    """A snapshot in which made-up results complete every pair of the settings' models and this many datasets."""
+    store = Store(settings.store)
+    entries = [
+        DatasetEntry(key=content_key(number), name=f"dataset {number}", sizes={"train": 100}, active=True)
+        for number in range(datasets)
+    ]
+    catalogue = {entry.key: entry for entry in entries}
+    commit(store, lambda current: current.changed("register", datasets=catalogue))
+    results = {
+        path: _made_up(kind, work) for work in plan_refresh(store, settings).work for kind, path in work.paths.items()
+    }
+    commit(store, lambda current: current.changed("refresh", revised_tables(store, current, catalogue, results)))
+    return results
+
+
+def _made_up(kind, work):
+    key = work.dataset.key
+    if kind == "description":
+        return Description(dataset=key, signature=key, fingerprints=(), blocks=(), meta_features={})
+    number = int(content_key(kind, key, work.model.key), 16) % 1000 / 10
+    if kind == "scores":
+        return Scores(dataset=key, model=work.model, by_sample={64: {"logme": number}})
+    outcome = {"accuracy": number, "learning_rate": 1e-3, "validation": {}, "test_size": 100, "seconds": 1}
+    return Accuracy(dataset=key, model=work.model, training=work.training, **outcome)
+
+
+@contextmanager
+def s3_requests(url):
+    """A list that gains the method and URL of each request that this process sends."""
+    sent = []
+
+    def note(request, **_):
+        sent.append(f"{request.method} {request.url}")
+
+    events = Store(url).filesystem.s3.meta.events
+    events.register("before-send", note)
+    try:
+        yield sent
+    finally:
+        events.unregister("before-send", note)

@@ -1,0 +1,56 @@
+"""Metrics as a user might write them. `moody` misbehaves on one pair when a file tells it to."""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+RESNET_WIDTH = 512
+
+
+def spread(statistics):
+    return float(statistics.features.std())
+
+
+def moody(statistics):
+    order = Path(os.environ.get("MOOD_FILE", os.devnull))
+    if statistics.features.shape[1] == RESNET_WIDTH and len(set(statistics.labels)) == 2 and order.read_text():
+        globals()[order.read_text()](order)
+    return spread(statistics)
+
+
+def hang(order):
+    # In C, and holding the interpreter's lock, where no timer in the process could interrupt it.
+    ctypes.PyDLL(None).sleep(3600)
+
+
+def hog_memory(order):
+    held = [b"x" * 10**8 for _ in range(30)]
+    time.sleep(10 * len(held))
+
+
+def crash(order):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+def kill_worker(order):
+    os.kill(os.getppid(), signal.SIGKILL)
+    hang(order)
+
+
+def kill_worker_once_while_fine_tuning(order):
+    def after_a_step(frame, event, value):
+        if event == "return" and frame.f_code.co_name == "run_step":
+            order.write_text("")
+            kill_worker(order)
+
+    sys.setprofile(after_a_step)
+
+
+def fill_disk(order=None):
+    """From now on the kernel cuts each file that this process writes short, and fails the write."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (64, resource.RLIM_INFINITY))
