@@ -23,6 +23,8 @@ from metarank_core.selection.standing import Scale, Standings, fit_scale
 PROBES = ("knn", "probe", "probe_accuracy")
 ACCURACY_MARGIN = 0.005
 PROBE_MARGIN = 0.01
+# The squares of larger scores would overflow.
+LARGEST_SCORE = 1e100
 # A score further than this many spreads from its dataset's level says no more.
 FURTHEST_STANDING = 3.0
 # In the consensus, a metric whose mean utility is this much higher weighs e times as much.
@@ -154,7 +156,7 @@ def _consensus(panel: Panel, sample: int, metrics: tuple[str, ...]) -> Floats:
 def _inputs(metrics: tuple[str, ...], sample: int, scores: Scores) -> Floats:
     values, is_probe = scores.of(metrics), _is_probe(metrics, sample)
     values[is_probe] = logit(values[is_probe], PROBE_MARGIN)
-    return values
+    return values.clip(-LARGEST_SCORE, LARGEST_SCORE)
 
 
 def _probe_summary(metrics: tuple[str, ...], sample: int, standings: Standings) -> tuple[Floats, Floats]:
