@@ -18,6 +18,9 @@ GAPS = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan",
 _SEPARATORS = "\t;,|"
 _ROWS_SEARCHED_FOR_HEADER = 50
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\r|\n)', re.IGNORECASE)
+# Spreadsheets put a row of units under the header, and one of totals, with some cells empty, at the end.
+_UNIT = re.compile(r"%|\(.*\)|\[.*\]")
+_TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
 # For each decimal mark, the numbers that can be written with it.
 _NUMBER = {
     mark: re.compile(
@@ -65,9 +68,7 @@ class Table:
         def cell(line: int) -> str:
             return f"{self.name}, line {line}: {written[line]!r} in column {column!r}"
 
-        point_fails, comma_fails = (
-            [line for line, value in readings[mark].items() if value is None] for mark in ".,"
-        )
+        point_fails, comma_fails = ([line for line, value in readings[mark].items() if value is None] for mark in ".,")
         if neither := set(point_fails) & set(comma_fails):
             raise InputError(f"{cell(min(neither))} is not a number. Correct it or leave it empty.")
         if point_fails and comma_fails:
@@ -118,7 +119,7 @@ def read_table(data: bytes, name: str, *, expected: Collection[str] = ()) -> Tab
     width = len(header.cells)
     rows = []
     for line, cells in _parse(text, separator, name):
-        if line <= header.line or cells == header.cells:
+        if line <= header.line or cells == header.cells or cells[0].startswith("```"):
             continue
         if any(cells[width:]):
             raise InputError(
@@ -126,6 +127,10 @@ def read_table(data: bytes, name: str, *, expected: Collection[str] = ()) -> Tab
                 f"Put quotes around values that contain {separator!r}."
             )
         rows.append(Row(line, cells + ("",) * (width - len(cells))))
+    if rows and all(_UNIT.fullmatch(cell) for cell in rows[0].cells if cell):
+        del rows[0]
+    if rows and _TOTAL.fullmatch(next(filter(None, rows[-1].cells))) and not all(rows[-1].cells):
+        del rows[-1]
 
     used = [i for i in range(width) if header.cells[i] or any(row.cells[i] for row in rows)]
     header, *rows = (Row(line, tuple(cells[i] for i in used)) for line, cells in (header, *rows))
@@ -161,9 +166,7 @@ def _parse(text: str, separator: str, name: str) -> Iterator[Row]:
         raise InputError(f"{name}, line {line} cannot be read: {error}. Check its quotes.") from error
 
 
-def _find_header(
-    text: str, separator: str, name: str, wanted: set[str]
-) -> tuple[tuple[int, int], Row | None]:
+def _find_header(text: str, separator: str, name: str, wanted: set[str]) -> tuple[tuple[int, int], Row | None]:
     """How well the separator fits (names found, rows as wide as the header), and the header under it."""
     rows = list(islice(_parse(text, separator, name), _ROWS_SEARCHED_FOR_HEADER))
     if not rows:
@@ -176,14 +179,15 @@ def _find_header(
         return len(wanted.intersection(map(column_name, row.cells)))
 
     usual = Counter(map(filled, reversed(rows))).most_common(1)[0][0]
-    first_full = next(row for row in rows if filled(row) >= usual)
+    # pandas leaves the header of its row numbers empty.
+    first_full = next(row for row in rows if filled(row) + (filled(row) > 1 and not row.cells[0]) >= usual)
     # One name alone may be a title ("Labels") or a value, so it must stand in a row of a table's shape.
     named = [row for row in rows if names_found(row) > 1 or (filled(row) > 1 and row.line <= first_full.line)]
     header = max(named, key=names_found, default=first_full)
     if not names_found(header):
         header = first_full
     alike = sum(len(row.cells) == len(header.cells) > 1 for row in rows)
-    return (names_found(header), alike), header
+    return (names_found(header) if alike else 0, alike), header
 
 
 def _number(text: str, decimal_mark: str) -> float | None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from metarank_core.datasets import names
-from metarank_core.datasets.dataset import SPLITS, Listing, Picture, some
+from metarank_core.datasets.dataset import SPLITS, Listing, Picture
 from metarank_core.datasets.sources import Entry
 from metarank_core.errors import InputError
 
@@ -37,9 +37,7 @@ def read_class_folders(
     parts = [("train", tree)]
     if split_of:
         loose += tree.get((), [])
-        parts = [
-            (split, branches[folder]) for split in SPLITS for folder in split_of if split_of[folder] == split
-        ]
+        parts = [(split, branches[folder]) for split in SPLITS for folder in split_of if split_of[folder] == split]
         for folder, branch in branches.items():
             if split_of.get(folder) not in SPLITS:
                 reason = "unlabelled" if folder in split_of else "beside the split folders, in none of them"
@@ -57,8 +55,8 @@ def read_class_folders(
         part = {folder: entries for folder, entries in part.items() if folder}
         if has_tables and not known and all(names.is_container(folder[0]) for folder in part):
             raise NoClassFolders(f"The folders of {name} look like batches.", could_be_classes=True)
-        for folder, label in _labels(part, class_depth, found).items():
-            labelled = [Picture(path, label, size, stamp) for path, size, stamp in part[folder]]
+        for place, label in _labels(part, class_depth, found).items():
+            labelled = [Picture(path, label, size, stamp) for path, size, stamp in part[place]]
             found.splits.setdefault(split, []).extend(labelled)
             if split == "train":
                 known.add(label.casefold())
@@ -67,7 +65,7 @@ def read_class_folders(
     found.leave_out(sorted(entry.path for entry in loose), "outside the class folders")
 
     listing.layout = "with a folder for each class"
-    read_as = [f"{folder!r} as {split}" for folder, split in split_of.items() if split in found.splits]
+    read_as = [f"{folder!r} as {split}" for split in found.splits for folder in split_of if split_of[folder] == split]
     listing.layout += f" in each split: {', '.join(read_as)}" if len(read_as) > 1 else ", all training data"
     listing.splits = found.splits
     listing.skipped += found.skipped
@@ -83,7 +81,7 @@ def _branches(tree: Tree) -> dict[str, Tree]:
 
 
 def _unwrap(tree: Tree, classes: Collection[str] = ()) -> tuple[Tree, list[Entry]]:
-    """Descend through lone folders that are none of `classes`. Also returns the pictures passed on the way."""
+    """Descend through lone folders that are none of `classes`. Also returns the pictures passed."""
     passed: list[Entry] = []
     while len(branches := _branches(tree)) == 1:
         ((folder, branch),) = branches.items()
@@ -109,9 +107,9 @@ def _split_folders(branches: dict[str, Tree], class_depth: int | None) -> dict[s
         return named
     with_classes = [folder for folder in named if len(_branches(_unwrap(branches[folder])[0])) > 1]
     if not with_classes:
-        # Flat `train` and `test` folders, beside which there may be an odd one such as `samples`.
-        flat_splits = {"train", "test"} <= set(named.values()) and len(branches) <= len(named) + 1
-        return named if flat_splits else {}
+        # Without classes inside, only bare names are sure: `bullet_train` and `test_tube` are classes.
+        bare = {split for folder, split in named.items() if names.is_bare_split(folder)}
+        return named if len(bare) > 1 else {}
     if len(set(named.values())) > 1 or len(named) == len(branches):
         return named
     return named if class_depth is None and "train" in named.values() and len(branches) <= 3 else {}
@@ -126,14 +124,12 @@ def _labels(tree: Tree, class_depth: int | None, listing: Listing) -> dict[tuple
             rest.pop()
         levels[folder] = (first, *rest)
     if class_depth is None:
-        shallow, deep = (
-            tree[pick(levels, key=lambda each: len(levels[each]))][0].path for pick in (min, max)
-        )
+        shallow, deep = (tree[pick(levels, key=lambda each: len(levels[each]))][0].path for pick in (min, max))
         depths = set(map(len, levels.values()))
         if len(depths) > 1:
             raise InputError(
-                f"Class folders are at mixed depths, as {shallow!r} and {deep!r} are. Give --class-depth 1 to "
-                f"take the outer folders as classes, or --class-depth {max(depths)} to take the inner ones."
+                f"Class folders are at mixed depths, as {shallow!r} and {deep!r} are. Give --class-depth 1 "
+                f"for the outer folders as classes, or --class-depth {max(depths)} for the inner ones."
             )
         if len(set(levels.values())) > len({level[0] for level in levels.values()}):
             listing.warnings.append(
@@ -150,6 +146,6 @@ def _paths(tree: Tree) -> list[str]:
 def _no_classes(name: str, entries: list[Entry]) -> NoClassFolders:
     folder = entries[0].path.rpartition("/")[0] or name
     return NoClassFolders(
-        f"{name} has only one class or no labels: its training pictures are all in the folder {some([folder])}. "
+        f"{name} has only one class or no labels: its training pictures are all in the folder {folder!r}. "
         "Put at least two classes in a folder each, or give a table of files and labels with --labels."
     )

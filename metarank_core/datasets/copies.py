@@ -21,8 +21,7 @@ class CopyGroups:
         if (same := self._by_digest.setdefault(digest, number)) != number:
             copies = [same]
         else:
-            copies = [self._indexed[each] for each in self._index.copies_of(likeness)]
-            self._index.add(likeness)
+            copies = [self._indexed[each] for each in self._index.add(likeness)]
             self._indexed.append(number)
         for copy in copies:
             first, last = sorted((self._root(copy), self._root(number)))

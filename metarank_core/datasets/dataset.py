@@ -72,13 +72,9 @@ class Dataset:
     ) -> None:
         self.name = name
         self.layout = listing.layout
-        self.splits = {
-            split: tuple(sorted(listing.splits[split])) for split in SPLITS if listing.splits.get(split)
-        }
+        self.splits = {split: tuple(sorted(listing.splits[split])) for split in SPLITS if listing.splits.get(split)}
         # A pack passes its source's sizes, unreadable files included, so that both give the same samples.
-        self.listed_sizes = listed_sizes or {
-            split: class_sizes(pictures) for split, pictures in self.splits.items()
-        }
+        self.listed_sizes = listed_sizes or {split: class_sizes(pictures) for split, pictures in self.splits.items()}
         self.classes = tuple(class_sizes(self.splits.get("train", ())))
         self.skipped = tuple(sorted(listing.skipped))
         self.warnings = tuple(listing.warnings)

@@ -96,9 +96,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     low, high = float(values.min()), float(values.max())
     # Scanners and microscopes keep 8 or 12 bits in 16, and resampled floats overshoot 1 a little.
     whites = ((1.5, 1), (255, 255)) if image.mode == "F" else ((255, 255), (4095, 4095), (65535, 65535))
-    black, white = next(
-        ((0.0, white) for top, white in whites if low >= -0.05 * white and high <= top), (low, high)
-    )
+    black, white = next(((0.0, white) for top, white in whites if low >= -0.05 * white and high <= top), (low, high))
     scaled = (values - black) * (255 / ((white - black) or 1))
     return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
 

@@ -1,5 +1,6 @@
 """Labels from tables that name the pictures."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -89,7 +90,7 @@ def likely_tables(tables: list[Entry]) -> list[Entry]:
 def read_label_tables(
     tables: dict[str, bytes], pictures: list[Entry], options: ReadOptions, listing: Listing, *, required: bool
 ) -> list[str]:
-    """Fill `listing` and return the tables that were used. Unless `required`, other tables are passed over."""
+    """Fill `listing` and return the tables that were used. Unless `required`, others are passed over."""
     finder = _Finder(pictures)
     expected = [*_FILE_COLUMNS, *_LABEL_COLUMNS, *filter(None, (options.file_column, options.label_column))]
     labelled: dict[str, _Labelled] = {}
@@ -107,16 +108,20 @@ def read_label_tables(
             if required:
                 raise
             continue
+        if not options.label_column and label_column not in _LABEL_COLUMNS:
+            listing.warnings.append(f"Labels are read from column {label_column!r} of {name}, as it has no other.")
         used[name] = f"{name!r} (files in {file_column!r}, labels in {label_column!r})"
         for row in _read_rows(table, file_column, label_column, finder, listing):
             first = labelled.setdefault(row.entry.path, row)
             if first.label != row.label:
                 raise InputError(
-                    f"{row.entry.path!r} is {first.label!r} in {first.place} but {row.label!r} in {row.place}. "
-                    "A picture has one label: remove a row, or choose one table with --labels."
+                    f"{row.entry.path!r} is {first.label!r} in {first.place} but {row.label!r} in "
+                    f"{row.place}. A picture has one label: remove a row, or choose one table with --labels."
                 )
             # A picture that is listed for two splits is held out.
             labelled[row.entry.path] = max(first, row, key=lambda each: SPLITS.index(each.split))
+    if used and not labelled:
+        raise InputError(f"No picture has a label in {' or '.join(used.values())}. Fill that column in.")
     if used:
         for (path, size, stamp), label, split, _ in labelled.values():
             listing.splits.setdefault(split, []).append(Picture(path, label, size, stamp))
@@ -160,15 +165,12 @@ def _one_column(table: Table, candidates: list[str], usual: Sequence[str], role:
     likely = [column for column in candidates if column in usual] or candidates
     if len(likely) > 1:
         raise InputError(
-            f"The {role} column of {table.name} could be any of {some(likely, 12)}. "
-            f"Choose one with --{role}-column."
+            f"The {role} column of {table.name} could be any of {some(likely, 12)}. Choose one with --{role}-column."
         )
     return likely[0]
 
 
-def _read_rows(
-    table: Table, file_column: str, label_column: str, finder: _Finder, listing: Listing
-) -> list[_Labelled]:
+def _read_rows(table: Table, file_column: str, label_column: str, finder: _Finder, listing: Listing) -> list[_Labelled]:
     rows, missing = [], []
     split_by_folder: dict[str, str | None] = {}
     columns = (table.texts(file_column), table.texts(label_column), _stated_splits(table, label_column))
@@ -193,7 +195,9 @@ def _read_rows(
             # In `train/x.jpg,train` the folder is a class of vehicles.
             if split not in SPLITS or names.file_name(folder) == label:
                 split = "train"
-            rows.append(_Labelled(found[0], names.clean(label), stated or split or "train", place))
+            # pandas writes whole numbers as 1.0 in a column with gaps.
+            label = re.sub(r"^(\d+)\.0$", r"\1", names.clean(label))
+            rows.append(_Labelled(found[0], label, stated or split or "train", place))
     if missing:
         listing.skipped += missing
         listing.warnings.append(

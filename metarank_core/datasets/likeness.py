@@ -12,22 +12,27 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image
 
-_SIDE = 32
+_OUTLINE_SIDE, _THUMBNAIL_SIDE = 32, 48
 _FREQUENCIES = 8
-_MAX_SHIFT = 2
+_MAX_SHIFT = 4
 
-_MIN_OUTLINE_COSINE = 0.8
-_MAX_UNEXPLAINED_DETAIL = 0.06
-_MAX_TINT_DIFFERENCE = 12
-_MAX_GAIN = 1.5
-_MIN_CONTRAST = 2.0
+# Calibrated on natural pictures, X-rays, sketches, cells and clothes; docs/datasets.md has the figures.
+_MIN_OUTLINE_COSINE = 0.7
 _CANDIDATES_CHECKED = 3
+_MAX_UNEXPLAINED = 0.1
+# Where this many distinct pictures share an outline, as parts under a fixed camera do, a copy must be far closer.
+_CROWD, _CROWD_COSINE, _MAX_UNEXPLAINED_IN_CROWD = 10, 0.8, 0.01
+# Detail below this variance, in grey levels, may be compression noise.
+_NOISE_VARIANCE = 8.0
+_MAX_TINT_DIFFERENCE = 12
+_MAX_GAIN = 1.6
+_MIN_CONTRAST = 2.0
 
 # Up to this many pictures all are candidates; beyond it, those that share a bucket of a hash table.
 _EXHAUSTIVE_UP_TO = 4096
 _TABLES, _BUCKET_BITS, _BUCKET_SLOTS = 16, 16, 16
 
-_COSINES = np.cos(np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) * np.pi / _SIDE)
+_COSINES = np.cos(np.outer(np.arange(_FREQUENCIES), np.arange(_OUTLINE_SIDE) + 0.5) * np.pi / _OUTLINE_SIDE)
 # Pictures lose amplitude with frequency; this evens it out, and drops the mean.
 _WEIGHTS = np.hypot(*np.indices((_FREQUENCIES, _FREQUENCIES)))
 _MIRROR_SIGNS = np.tile(np.array([1, -1], dtype=np.float32), _FREQUENCIES**2 // 2)
@@ -47,13 +52,16 @@ class Likeness(NamedTuple):
 
 
 def likeness_of(image: Image.Image) -> Likeness:
-    small = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=4.0)
-    thumbnail = np.array(small.convert("L"))
+    small = image.resize((_OUTLINE_SIDE, _OUTLINE_SIDE), Image.Resampling.BILINEAR, reducing_gap=4.0)
+    grey = np.asarray(small.convert("L"))
     colour = np.asarray(small).reshape(-1, 3).mean(axis=0)
-    outline = (_COSINES @ thumbnail @ _COSINES.T * _WEIGHTS).ravel()
+    outline = (_COSINES @ grey @ _COSINES.T * _WEIGHTS).ravel()
     # The outline of a blank picture is only rounding error.
-    outline = outline / (np.linalg.norm(outline) or 1) * (thumbnail.std() >= _MIN_CONTRAST)
-    return Likeness(thumbnail, outline.astype(np.float32), tuple((colour - colour.mean()).tolist()))
+    outline = outline / (np.linalg.norm(outline) or 1) * (grey.std() >= _MIN_CONTRAST)
+    # In a tiny picture the finest detail is mostly compression noise.
+    source = image.convert("L").reduce(2 if min(image.size) < _THUMBNAIL_SIDE else 1)
+    thumbnail = source.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.LANCZOS, reducing_gap=4.0)
+    return Likeness(np.array(thumbnail), outline.astype(np.float32), tuple((colour - colour.mean()).tolist()))
 
 
 class CopyIndex:
@@ -61,11 +69,15 @@ class CopyIndex:
 
     def __init__(self) -> None:
         self._likenesses: list[Likeness] = []
+        self._is_original: list[bool] = []
         self._outlines = np.empty((256, _FREQUENCIES**2), dtype=np.float32)
         self._buckets: NDArray[np.int32] | None = None
 
-    def add(self, likeness: Likeness) -> None:
+    def add(self, likeness: Likeness) -> list[int]:
+        """Add a picture, and return the numbers of a few earlier ones that it is a near copy of."""
+        copies = self._copies_of(likeness)
         number = len(self._likenesses)
+        self._is_original.append(not copies)
         self._likenesses.append(likeness)
         if number == len(self._outlines):
             self._outlines = np.concatenate([self._outlines, np.empty_like(self._outlines)])
@@ -78,9 +90,9 @@ class CopyIndex:
             for each in range(first, number + 1):
                 places = np.arange(_TABLES), _bucket_numbers(self._outlines[each])
                 self._buckets[places] = np.c_[np.full(_TABLES, each), self._buckets[places][:, :-1]]
+        return copies
 
-    def copies_of(self, likeness: Likeness) -> list[int]:
-        """The numbers of a few pictures that this one is a near copy of, closest first."""
+    def _copies_of(self, likeness: Likeness) -> list[int]:
         views = np.stack([likeness.outline, likeness.outline * _MIRROR_SIGNS])
         if self._buckets is None:
             numbers = np.arange(len(self._likenesses))
@@ -90,10 +102,13 @@ class CopyIndex:
             cosines = self._outlines[numbers] @ views.T
         rows, mirrored = np.nonzero(cosines >= _MIN_OUTLINE_COSINE)
         closest = np.argsort(-cosines[rows, mirrored], kind="stable")[:_CANDIDATES_CHECKED]
+        alike = numbers[cosines.max(axis=1) >= _CROWD_COSINE]
+        crowded = sum(self._is_original[number] for number in alike.tolist()) >= _CROWD
+        tolerance = _MAX_UNEXPLAINED_IN_CROWD if crowded else _MAX_UNEXPLAINED
         copies = (
             int(numbers[rows[i]])
             for i in closest
-            if _is_copy(likeness, self._likenesses[numbers[rows[i]]], mirrored=bool(mirrored[i]))
+            if _difference(likeness, self._likenesses[numbers[rows[i]]], mirrored=bool(mirrored[i])) <= tolerance
         )
         return list(dict.fromkeys(copies))
 
@@ -107,32 +122,44 @@ def _bucket_numbers(outline: NDArray[np.float32]) -> NDArray[np.int64]:
     return (_hyperplanes() @ outline > 0) @ (1 << np.arange(_BUCKET_BITS))
 
 
-def _is_copy(one: Likeness, other: Likeness, *, mirrored: bool) -> bool:
+def _difference(one: Likeness, other: Likeness, *, mirrored: bool) -> float:
+    """The share of one picture's detail that no small shift, zoom and gain of the other's accounts for."""
     if max(abs(a - b) for a, b in zip(one.tint, other.tint, strict=True)) > _MAX_TINT_DIFFERENCE:
-        return False
-    thumbnail = one.thumbnail[:, ::-1] if mirrored else one.thumbnail
-    return _unexplained_detail(thumbnail, other.thumbnail) <= _MAX_UNEXPLAINED_DETAIL
-
-
-def _unexplained_detail(one: NDArray[np.uint8], other: NDArray[np.uint8]) -> float:
-    """The share of one thumbnail's detail that no small shift and gain of the other's accounts for."""
-    margin = _MAX_SHIFT + 1
-    target = _detail(one)[margin:-margin, margin:-margin]
-    windows = sliding_window_view(_detail(other), target.shape)
+        return 1.0
+    inner = np.s_[_MAX_SHIFT + 1 : -_MAX_SHIFT - 1, _MAX_SHIFT + 1 : -_MAX_SHIFT - 1]
+    detail = _detail(one.thumbnail[:, ::-1] if mirrored else one.thumbnail)
+    target = detail[inner]
+    windows = sliding_window_view(_detail(other.thumbnail), target.shape)
     matches = np.einsum("ijkl,kl->ij", windows[1:-1, 1:-1], target)
     row, column = np.unravel_index(matches.argmax(), matches.shape)
-    # A blend of the nine whole shifts around the best one stands for a fractional shift and a slight blur.
-    shifts = windows[row : row + 3, column : column + 3].reshape(9, -1)
-    values = target.ravel()
-    energy = values @ values
-    if not 1 / _MAX_GAIN**2 < energy / (shifts[4] @ shifts[4] + 1e-9) < _MAX_GAIN**2:
+    near = windows[row : row + 3, column : column + 3]
+    energies = sorted([np.square(target).sum(), np.square(near[1, 1]).sum()])
+    if energies[1] >= _MAX_GAIN**2 * energies[0]:
         return 1.0
-    moments = shifts @ values
-    return 1 - moments @ np.linalg.solve(shifts @ shifts.T + 1e-3 * np.eye(9), moments) / energy
+
+    # A blend of the nine whole shifts around the best stands for a fractional one, and two ramps for a zoom.
+    ramp = np.linspace(-1, 1, len(target))
+    zooms = [(near[1, 2] - near[1, 0]) * ramp, (near[2, 1] - near[0, 1]) * ramp[:, None]]
+    # Strong edges, which distinct pictures often share, must not outvote the texture between them.
+    weights = (_blur(np.square(detail), 1.5)[inner].ravel() + _NOISE_VARIANCE) ** -0.5
+    terms = np.concatenate([near.reshape(9, -1), np.reshape(zooms, (2, -1))]) * weights
+    values = target.ravel() * weights
+    moments = terms @ values
+    explained = moments @ np.linalg.solve(terms @ terms.T + 1e-6 * np.eye(len(terms)), moments)
+    return float(1 - explained / (values @ values))
 
 
 def _detail(thumbnail: NDArray[np.uint8]) -> NDArray[np.float64]:
-    """Each inner pixel less the mean of the nine around it."""
     grey = thumbnail.astype(np.float64)
-    rows = grey[:-2] + grey[1:-1] + grey[2:]
-    return grey[1:-1, 1:-1] - (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]) / 9
+    return _blur(grey, 0.7) - _blur(grey, 1.6)
+
+
+def _blur(values: NDArray[np.float64], radius: float) -> NDArray[np.float64]:
+    return _gaussian(radius) @ values @ _gaussian(radius).T
+
+
+@cache
+def _gaussian(radius: float) -> NDArray[np.float64]:
+    places = np.arange(_THUMBNAIL_SIDE)
+    weights = np.exp(-0.5 * ((places[:, None] - places) / radius) ** 2).round(9)
+    return weights / weights.sum(axis=1, keepdims=True)

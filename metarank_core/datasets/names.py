@@ -10,9 +10,7 @@ PICTURE_EXTENSIONS = frozenset(
 TABLE_EXTENSIONS = frozenset({"csv", "tsv", "txt"})
 UNLABELLED = "unlabelled"
 
-_CLUTTER = frozenset(
-    {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"}
-)
+_CLUTTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found"})
 _SPLIT_WORDS = {
     "train": "train(ing|val)?",
     "validation": "val(id(ation|ate)?)?|dev|eval(uation)?",
@@ -43,6 +41,11 @@ def clean(name: str) -> str:
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
 
 
+def loosely(name: str) -> str:
+    """Equal for names that were probably meant to be: `Cat`, `cat.` and full-width `cat`."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
 def split_named(name: str) -> str | None:
     """The split that a name such as `seg_train` or `ValData` stands for."""
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
@@ -52,6 +55,12 @@ def split_named(name: str) -> str | None:
     if named == ["train", "validation"]:
         return "train"
     return named[0] if len(named) == 1 else None
+
+
+def is_bare_split(name: str) -> bool:
+    """Whether a name, like `test` or `train_images`, is a split and nothing else."""
+    letters = re.sub(r"[^a-z]", "", name.lower())
+    return any(pattern.fullmatch(letters) for pattern in _SPLIT_PATTERNS.values())
 
 
 def split_in_path(path: str) -> str | None:

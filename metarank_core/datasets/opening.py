@@ -84,12 +84,8 @@ def _list_dataset(source: Source, name: str, options: ReadOptions) -> Dataset:
             return Dataset(name, _with_one_class_mapping(listing), reader.read, source.close)
     if not pictures:
         found = f" It holds {some(sorted(entry.path for entry in others))}." if others else ""
-        wanted = (
-            "with those --extensions" if options.extensions else "(JPEG, PNG, TIFF, BMP, WebP and the like)"
-        )
-        raise InputError(
-            f"{name} has no pictures {wanted}.{found} Give a folder with a folder for each class."
-        )
+        wanted = "with those --extensions" if options.extensions else "(JPEG, PNG, TIFF, BMP, WebP and the like)"
+        raise InputError(f"{name} has no pictures {wanted}.{found} Give a folder with a folder for each class.")
 
     tables = [entry for entry in others if names.extension(entry.path) in names.TABLE_EXTENSIONS]
     used: list[str] = []
@@ -110,9 +106,7 @@ def _list_dataset(source: Source, name: str, options: ReadOptions) -> Dataset:
                 read_class_folders(pictures, name, options.class_depth, listing, has_tables=False)
     listing.skipped += (Skipped(each.path, "not a picture") for each in others if each.path not in used)
     listing.layout = f"A {source.kind} {listing.layout}."
-    return Dataset(
-        name, _with_one_class_mapping(listing), lambda picture: source.read(picture.path), source.close
-    )
+    return Dataset(name, _with_one_class_mapping(listing), lambda picture: source.read(picture.path), source.close)
 
 
 def _given_table(location: str, dataset: Source) -> dict[str, bytes]:
@@ -130,19 +124,18 @@ def _given_table(location: str, dataset: Source) -> dict[str, bytes]:
 def _with_one_class_mapping(listing: Listing) -> Listing:
     """Spell the classes of every split as training does, and report those that it lacks."""
     if not listing.splits.get("train") and len(listing.splits) == 1:
+        listing.warnings.append(f"There is only a {next(iter(listing.splits))} split, so it is read as training data.")
         listing.splits = {"train": listing.splits.popitem()[1]}
     known = {picture.label for picture in listing.splits.get("train", ())}
     spellings: dict[str, list[str]] = {}
     for label in sorted(known):
-        spellings.setdefault(label.casefold(), []).append(label)
+        spellings.setdefault(names.loosely(label), []).append(label)
     if alike := [label for labels in spellings.values() if len(labels) > 1 for label in labels]:
-        listing.warnings.append(f"Classes that differ only in case are kept apart: {some(alike, 6)}.")
+        listing.warnings.append(f"Classes whose names look the same are kept apart: {some(alike, 6)}.")
     for split in ("validation", "test"):
         pictures = listing.splits.get(split, [])
         unknown = {picture.label for picture in pictures} - known
-        renamed = {
-            label: same[0] for label in unknown if len(same := spellings.get(label.casefold(), [])) == 1
-        }
+        renamed = {label: same[0] for label in unknown if len(same := spellings.get(names.loosely(label), [])) == 1}
         if renamed:
             pictures[:] = [each._replace(label=renamed.get(each.label, each.label)) for each in pictures]
         if missing := sorted(unknown - renamed.keys()):
@@ -157,6 +150,4 @@ def _check_classes(dataset: Dataset) -> None:
     if not dataset.classes:
         raise InputError(f"{dataset.name} has no labelled training pictures. Name their folder `train`.")
     if len(dataset.classes) == 1:
-        raise InputError(
-            f"{dataset.name} has only one class, {dataset.classes[0]!r}. Classifying needs at least two."
-        )
+        raise InputError(f"{dataset.name} has only one class, {dataset.classes[0]!r}. Classifying needs at least two.")

@@ -89,9 +89,7 @@ def open_packs(files: Mapping[str, Path], name: str) -> Dataset:
         return Dataset(name, listing, read, opened.pop_all().close, listed_sizes)
 
 
-def _read_split(
-    dataset: Dataset, split: str, write: Callable[[bytes], object]
-) -> tuple[list[Picture], PackSummary]:
+def _read_split(dataset: Dataset, split: str, write: Callable[[bytes], object]) -> tuple[list[Picture], PackSummary]:
     if split not in dataset.splits:
         raise InputError(f"{dataset.name} has no {split} split.")
     pictures, unreadable = [], []

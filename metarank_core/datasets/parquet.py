@@ -2,6 +2,8 @@
 
 import json
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -37,20 +39,17 @@ class ParquetShards:
     @property
     def holds_pictures(self) -> bool:
         try:
-            with self._source.open(self._shards[0].path) as file:
-                return bool(_picture_columns(pq.read_schema(file)))
-        except pa.ArrowException:
+            with self._open(self._shards[0].path) as file:
+                return bool(_picture_columns(file.schema_arrow))
+        except InputError:
             return False
 
     def list_rows(self) -> Listing:
         listing = Listing()
         unlabelled: list[str] = []
         for shard in self._shards:
-            try:
-                with self._source.open(shard.path) as file:
-                    unlabelled += self._list_shard(shard, pq.ParquetFile(file), listing)
-            except pa.ArrowException as error:
-                raise _damaged(shard.path, error) from error
+            with self._open(shard.path) as file:
+                unlabelled += self._list_shard(shard, file, listing)
         listing.leave_out(unlabelled, "unlabelled")
         return listing
 
@@ -60,15 +59,9 @@ class ParquetShards:
             # Parquet is read a row group at a time, so the groups used last are kept.
             values = self._row_groups.pop((shard, group), None)
             if values is None:
-                try:
-                    with self._source.open(shard) as file:
-                        values = pq.ParquetFile(file).read_row_group(group, columns=[column]).column(0)
-                except pa.ArrowException as error:
-                    raise _damaged(shard, error) from error
-                while (
-                    self._row_groups
-                    and sum(each.nbytes for each in self._row_groups.values()) > _CACHED_BYTES
-                ):
+                with self._open(shard) as file:
+                    values = file.read_row_group(group, columns=[column]).column(0)
+                while self._row_groups and sum(each.nbytes for each in self._row_groups.values()) > _CACHED_BYTES:
                     del self._row_groups[next(iter(self._row_groups))]
             self._row_groups[shard, group] = values
         value = values[row].as_py()
@@ -76,6 +69,17 @@ class ParquetShards:
         if data is None:
             raise UnreadablePicture("the row holds no picture")
         return data
+
+    @contextmanager
+    def _open(self, shard: str) -> Iterator[Any]:
+        with self._source.open(shard) as file:
+            try:
+                yield pq.ParquetFile(file)
+            except (pa.ArrowException, OSError) as error:
+                # Arrow reports bad content as a bare OSError; a failing disk or network has a number.
+                if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                    raise
+                raise InputError(f"{shard} is cut short or damaged ({error}). Copy or download it again.") from error
 
     def _list_shard(self, shard: Entry, file: Any, listing: Listing) -> list[str]:
         """Add the labelled rows to `listing`, and return the others."""
@@ -90,7 +94,8 @@ class ParquetShards:
         if split != "train" and not usual and not class_names and self._options.label_column not in plain:
             return [f"{shard.path}/{row}" for row in range(metadata.num_rows)]
         labels = _choose(shard.path, schema, self._options.label_column, candidates, "label")
-        listing.layout = f"{counted(len(self._shards), 'Parquet file')} with pictures in {pictures!r} and labels in {labels!r}."
+        files = counted(len(self._shards), "Parquet file")
+        listing.layout = f"{files} with pictures in {pictures!r} and labels in {labels!r}."
 
         file_names = [None] * metadata.num_rows
         kind = schema.field(pictures).type
@@ -108,9 +113,7 @@ class ParquetShards:
             label = _label(value, class_names.get(labels))
             if label and split in SPLITS:
                 self._places[path] = (shard.path, pictures, *place)
-                listing.splits.setdefault(split, []).append(
-                    Picture(path, label, 0, f"{shard.size}-{shard.stamp}")
-                )
+                listing.splits.setdefault(split, []).append(Picture(path, label, 0, f"{shard.size}-{shard.stamp}"))
             else:
                 unlabelled.append(path)
         return unlabelled
@@ -137,7 +140,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 def _choose(shard: str, schema: Any, given: str | None, candidates: list[str], role: str) -> str:
     allowed = candidates if role == "file" else schema.names
-    if given in allowed:
+    if given is not None and given in allowed:
         return given
     if given is None and len(candidates) == 1:
         return candidates[0]
@@ -155,7 +158,3 @@ def _label(value: object, class_names: list[str] | None) -> str:
     if class_names is not None and isinstance(value, int):
         return names.clean(str(class_names[value])) if 0 <= value < len(class_names) else ""
     return "" if value is None or value != value else names.clean(str(value))
-
-
-def _damaged(shard: str, error: Exception) -> InputError:
-    return InputError(f"{shard} is cut short or damaged ({error}). Copy or download it again.")

@@ -13,13 +13,9 @@ _MASK_FOLDER = re.compile(r"(.*/)?masks?/(.*)", re.IGNORECASE)
 _MASK_SUFFIX = re.compile(r"(.+)[_-]mask(_\d+)?", re.IGNORECASE)
 
 
-def choose_pictures(
-    entries: list[Entry], options: ReadOptions, listing: Listing
-) -> tuple[list[Entry], list[Entry]]:
+def choose_pictures(entries: list[Entry], options: ReadOptions, listing: Listing) -> tuple[list[Entry], list[Entry]]:
     """The pictures, and the files that are no pictures at all."""
-    given = ",".join(
-        [options.extensions] if isinstance(options.extensions, str) else options.extensions or ()
-    )
+    given = ",".join([options.extensions] if isinstance(options.extensions, str) else options.extensions or ())
     wanted = frozenset(re.findall(r"\w+", given.lower())) or names.PICTURE_EXTENSIONS
     pictures, others = [], []
     by_stem: dict[str, Entry] = {}
@@ -39,7 +35,8 @@ def choose_pictures(
         picture, twin = min(same_named)
         cause = (
             f"{counted(len(same_named), 'picture')} share a name with a file of another type, as {picture!r} "
-            f"and {twin!r} do. These may be masks. To read one type, give --extensions {names.extension(picture)}"
+            f"and {twin!r} do. These may be masks. "
+            f"To read one type, give --extensions {names.extension(picture)}"
         )
         if len(same_named) > max(1, _MAX_SAME_NAMED_SHARE * len(by_stem)):
             raise InputError(f"{cause}; to read both, list both.")

@@ -66,9 +66,7 @@ class _Class:
     def unread(self) -> deque[Picture]:
         # Ordered on first use, since a small sample opens few of a thousand classes.
         if self.queue is None:
-            self.queue = deque(
-                sorted(self.pictures, key=lambda each: _seeded(self.label, names.file_name(each.path)))
-            )
+            self.queue = deque(sorted(self.pictures, key=lambda each: _seeded(self.label, names.file_name(each.path))))
         return self.queue
 
     def turn(self, taken: int) -> tuple[float, float, str]:
@@ -116,9 +114,7 @@ class Sampler:
         self._copies = CopyGroups()
         self._filled_with_copies: list[str] = []
         if avoid is not None:
-            for picture, digest, likeness in zip(
-                avoid.pictures, avoid.digests, avoid.likenesses, strict=True
-            ):
+            for picture, digest, likeness in zip(avoid.pictures, avoid.digests, avoid.likenesses, strict=True):
                 self._remember(avoid.split, picture, digest, likeness)
         self._avoided = len(self._seen)
         self._collisions = 0
@@ -130,9 +126,7 @@ class Sampler:
             if size >= self._listed and self._patient_from is None:
                 # Everything was asked for, so the classes that were given up on are read to their end.
                 self._patient_from = len(self._sequence)
-                self._unopened = self._in_opening_order(
-                    each for each in self._classes.values() if not each.taken
-                )
+                self._unopened = self._in_opening_order(each for each in self._classes.values() if not each.taken)
                 self._turns = sorted(each.turn(each.taken) for each in self._classes.values() if each.taken)
                 self._grow(size, threads)
         self._check_unreadable()
@@ -227,7 +221,7 @@ class Sampler:
     def _open(self, members: _Class, threads: ThreadPoolExecutor) -> list[Loaded]:
         members.waiting += self._draw(members, OPENING_SIZE - len(members.waiting), threads)
         if len(members.waiting) < MIN_CLASS_SIZE <= len(members.waiting + members.stand_ins):
-            # A fixed camera gives pictures that differ in less than we can see; they are better than no class.
+            # A fixed camera gives pictures that differ in less than we can see. They beat losing the class.
             members.waiting += members.stand_ins[: OPENING_SIZE - len(members.waiting)]
             self._filled_with_copies.append(members.label)
         members.stand_ins = []

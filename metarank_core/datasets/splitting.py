@@ -81,9 +81,7 @@ def _readable(dataset: Dataset, split: str, notes: list[str], likenesses: dict[s
             items.append(_Item(loaded.picture.label, loaded.digest, loaded.picture))
             likenesses[loaded.digest] = loaded.likeness
     if unreadable:
-        notes.append(
-            f"Left out {counted(len(unreadable), 'unreadable file')}: {some(p for p, _ in unreadable)}."
-        )
+        notes.append(f"Left out {counted(len(unreadable), 'unreadable file')}: {some(p for p, _ in unreadable)}.")
     return sorted(items)
 
 
@@ -96,15 +94,11 @@ def _of_trained_classes(items: list[_Item], train: list[_Item], notes: list[str]
 def _without(items: list[_Item], held_out: list[_Item], split: str, notes: list[str]) -> list[_Item]:
     digests = {item.digest for item in held_out}
     if leaked := [item.picture.path for item in items if item.digest in digests]:
-        notes.append(
-            f"Left out {counted(len(leaked), f'{split} picture')} found in a held-out split: {some(leaked)}."
-        )
+        notes.append(f"Left out {counted(len(leaked), f'{split} picture')} found in a held-out split: {some(leaked)}.")
     return [item for item in items if item.digest not in digests]
 
 
-def _copy_groups(
-    items: list[_Item], likenesses: dict[str, Likeness], seed: int, notes: list[str]
-) -> list[list[_Item]]:
+def _copy_groups(items: list[_Item], likenesses: dict[str, Likeness], seed: int, notes: list[str]) -> list[list[_Item]]:
     """Groups of copies, which must stay on one side of a split, in seeded order."""
     copies = CopyGroups()
     for item in items:
@@ -119,9 +113,7 @@ def _copy_groups(
     return sorted(groups, key=lambda group: content_key(seed, group[0].digest))
 
 
-def _hold_out(
-    groups: list[list[_Item]], size: float, *, at_least_one: bool
-) -> tuple[list[_Item], list[list[_Item]]]:
+def _hold_out(groups: list[list[_Item]], size: float, *, at_least_one: bool) -> tuple[list[_Item], list[list[_Item]]]:
     """About `size` pictures in whole groups and in proportion to the classes, and the groups that remain."""
     left = Counter(item.label for group in groups for item in group)
     total = left.total()
@@ -137,9 +129,7 @@ def _hold_out(
     for last_resort in (False, True):
         for group in sorted(groups, key=len) if last_resort else groups:
             counts = Counter(item.label for item in group)
-            fits = (
-                unserved.issuperset(counts) if last_resort else all(n <= room[c] for c, n in counts.items())
-            )
+            fits = unserved.issuperset(counts) if last_resort else all(n <= room[c] for c, n in counts.items())
             if fits and all(count < left[label] for label, count in counts.items()):
                 held.update(group)
                 unserved -= counts.keys()
