@@ -1,0 +1,73 @@
+"""Commands that keep a store up to date by themselves."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from metarank_cli import options
+from metarank_cli.terminal import answer
+
+
+def serve(
+    host: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1. Any other needs PREFECT_SERVER_API_AUTH_STRING."),
+    ] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 4200. 0 takes a free one.")] = None,
+    home: Annotated[
+        Path | None,
+        typer.Option(file_okay=False, help="Keeps the history of runs, and logs. Default: in your data folder."),
+    ] = None,
+    models: options.Models = None,
+    steps: options.Steps = None,
+    recipe: options.Recipe = None,
+    objective: options.Objective = None,
+    scheduler: options.Scheduler = None,
+    workers: options.Workers = None,
+    store: options.Store = None,
+    no_starter: options.NoStarter = False,
+    as_json: options.Json = False,
+) -> None:
+    """Answer what lands in the store's inbox, and refresh and refit on a schedule, with Prefect's UI and a cluster."""
+    from metarank_deployments import serving
+
+    def show(service: serving.Service) -> None:
+        answer(
+            as_json,
+            service,
+            f"UI:       {service.ui}",
+            f"Inbox:    {service.inbox}",
+            f"Answers:  {service.recommendations}",
+            f"Cluster:  {service.scheduler}",
+            f"Logs:     {service.home}",
+            "Copy a dataset into the inbox. Ctrl-C stops, and keeps finished work.",
+        )
+        sys.stdout.flush()
+
+    chosen = {"models": models, "steps": steps, "recipe": recipe, "objective": objective}
+    settings = options.settings_from(store, no_starter, scheduler=scheduler, workers=workers, **chosen)
+    serving.serve(settings, show, host, port, home)
+
+
+def deploy(
+    work_pool: Annotated[str, typer.Option(metavar="NAME", help="A work pool of the server at PREFECT_API_URL.")],
+    image: Annotated[str | None, typer.Option(help="An image with MetaRank, for a Docker or Kubernetes pool.")] = None,
+    models: options.Models = None,
+    steps: options.Steps = None,
+    recipe: options.Recipe = None,
+    objective: options.Objective = None,
+    scheduler: options.Scheduler = None,
+    workers: options.Workers = None,
+    store: options.Store = None,
+    no_starter: options.NoStarter = False,
+    as_json: options.Json = False,
+) -> None:
+    """Have a Prefect work pool run the schedules and triggers of `serve`."""
+    from metarank_deployments import pools
+
+    chosen = {"models": models, "steps": steps, "recipe": recipe, "objective": objective}
+    settings = options.settings_from(store, no_starter, scheduler=scheduler, workers=workers, **chosen)
+    names = pools.deploy(settings, work_pool, image)
+    answer(as_json, {"work_pool": work_pool, "deployments": names}, *(f"Deployed {name}." for name in names))

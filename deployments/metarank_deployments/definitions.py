@@ -1,0 +1,83 @@
+"""A store's deployments: when each flow runs, and how many of its runs at once."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from prefect import Flow
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.deployments.runner import RunnerDeployment
+from prefect.events import DeploymentEventTrigger
+from prefect.schedules import Interval
+from prefect.types.entrypoint import EntrypointType
+
+from metarank_core import __version__
+from metarank_core.settings import Settings
+from metarank_flows.events import SNAPSHOT_CREATED, store_resource
+from metarank_flows.fit import fit
+from metarank_flows.recommend import recommend
+from metarank_flows.refresh import refresh
+from metarank_flows.watch import DATASET_ARRIVED, DATASET_REGISTERED, SHIFT_SECONDS, deployment_name, register, watch
+
+DATASETS_AT_ONCE = 4
+# Counted from here, a schedule is the same after a restart, and a watch knows when its shift ends.
+EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def deployments(settings: Settings) -> list[RunnerDeployment]:
+    """Their runs take the settings from the environment."""
+
+    def define(flow: Flow[..., Any], **when: Any) -> RunnerDeployment:
+        return RunnerDeployment.from_flow(
+            flow,
+            name=deployment_name(settings.store),
+            version=__version__,
+            paused=False,
+            entrypoint_type=EntrypointType.MODULE_PATH,
+            **when,
+        )
+
+    def every(seconds: float) -> dict[str, Any]:
+        # A run that meets another is cancelled, so late ones do not queue up.
+        alone = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
+        return {"schedule": Interval(seconds, anchor_date=EPOCH), "concurrency_limit": alone}
+
+    def after(event: str, *parameters: str, at_once: int) -> dict[str, Any]:
+        trigger = DeploymentEventTrigger.model_validate(
+            {
+                "name": f"{event} in {deployment_name(settings.store)}",
+                "expect": [event],
+                "match": {"prefect.resource.id": store_resource(settings.store)},
+                "parameters": {name: f"{{{{ event.payload.{name} }}}}" for name in parameters},
+            }
+        )
+        return {"triggers": [trigger], "concurrency_limit": at_once}
+
+    return [
+        define(refresh, **every(settings.refresh_seconds)),
+        define(fit, **after(SNAPSHOT_CREATED, at_once=1)),
+        define(register, **after(DATASET_ARRIVED, "arrival", "version", at_once=DATASETS_AT_ONCE)),
+        define(recommend, **after(DATASET_REGISTERED, "dataset", at_once=DATASETS_AT_ONCE)),
+        define(watch, **every(max(SHIFT_SECONDS, settings.watch_seconds))),
+    ]
+
+
+def start_watching(settings: Settings) -> None:
+    """Without waiting for the next shift."""
+    with get_client(sync_client=True) as client:
+        deployment = client.read_deployment_by_name(f"{watch.name}/{deployment_name(settings.store)}")
+        client.create_flow_run_from_deployment(deployment.id)
+
+
+def settings_variables(settings: Settings) -> dict[str, str]:
+    """The settings that were chosen, as an environment. No setting holds a credential."""
+    chosen = settings.model_dump(mode="json", include=settings.model_fields_set | {"store"}, exclude_none=True)
+    return {
+        f"METARANK_{name.upper()}": ",".join(value) if name == "models" else _text(value)
+        for name, value in chosen.items()
+    }
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,138 @@
+"""Host a store's deployments on this machine, with whatever server and cluster they lack."""
+
+import fcntl
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from platformdirs import user_data_path
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+
+from metarank_core.errors import InputError
+from metarank_core.jobs.arrivals import INBOX, RECOMMENDATIONS
+from metarank_core.metadb.store import Store
+from metarank_core.settings import Settings
+from metarank_core.zoo.resolve import resolve_models
+from metarank_deployments.definitions import settings_variables
+from metarank_flows.addresses import is_loopback
+from metarank_flows.cluster import LOOPBACK, joined, local_cluster
+from metarank_flows.launch import quiet
+from metarank_flows.server import AUTHENTICATION, configured_url, connected, prefect_server
+from metarank_flows.watch import deployment_name
+from metarank_tasks.processes import python_process
+
+PORT = 4200
+STOP_SECONDS = 60
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SERVER_SETTINGS = {
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "5",
+    # By default any web page may call the API, and the UI needs no other origin than its own.
+    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "http://none.invalid",
+}
+
+
+@dataclass(frozen=True)
+class Service:
+    ui: str
+    api: str
+    scheduler: str
+    inbox: str
+    recommendations: str
+    home: str
+
+
+def serve(
+    settings: Settings,
+    on_ready: Callable[[Service], None],
+    host: str | None = None,
+    port: int | None = None,
+    home: Path | None = None,
+) -> None:
+    """Run until SIGINT, SIGTERM or SIGHUP. `home` keeps the server's database and the logs."""
+    _check_addresses(settings, host, port)
+    store = Store(settings.store)
+    resolve_models(settings.models)
+    home = (home or user_data_path("metarank") / "servers" / deployment_name(store.url)).absolute()
+    with _until_signalled(), quiet(), ExitStack() as stack:
+        stack.enter_context(_locked(home))
+        api = stack.enter_context(connected() if configured_url() else _own_server(host or LOOPBACK, port, home))
+        if settings.scheduler:
+            with joined(settings.scheduler):
+                pass  # A wrong address is refused now, not at the first refresh.
+        scheduler = settings.scheduler or stack.enter_context(local_cluster(settings.workers, home))
+        if store.is_local:
+            store.filesystem.makedirs(store.url_of(INBOX), exist_ok=True)
+
+        variables = settings_variables(settings) | {"METARANK_SCHEDULER": scheduler, "PREFECT_API_URL": api}
+        ready = home / "ready"
+        ready.unlink(missing_ok=True)
+        arguments = ["metarank_deployments.runner", str(ready)]
+        runner = stack.enter_context(python_process(arguments, os.environ | variables, STOP_SECONDS, stdout=sys.stderr))
+        while runner.poll() is None and not ready.exists():
+            time.sleep(0.1)
+        if runner.poll() is None:
+            shown = str(httpx.URL(api).copy_with(userinfo=b"")).rstrip("/")
+            folders = store.url_of(f"{INBOX}/"), store.url_of(f"{RECOMMENDATIONS}/")
+            on_ready(Service(shown.removesuffix("/api"), shown, scheduler, *folders, str(home)))
+        raise OSError(f"The deployments stopped with exit status {runner.wait()}. The log above says why.")
+
+
+def _check_addresses(settings: Settings, host: str | None, port: int | None) -> None:
+    if configured_url() and (host is not None or port is not None):
+        raise InputError("PREFECT_API_URL names a server to join. Unset it, or leave out --host and --port.")
+    is_reachable = configured_url() or (host and not is_loopback(host) and host not in ("0.0.0.0", "::"))
+    if settings.scheduler and not is_loopback(settings.scheduler) and not is_reachable:
+        raise InputError(
+            f"The workers of {settings.scheduler} must reach the Prefect server. "
+            "Give --host this machine's address on their network, or set PREFECT_API_URL."
+        )
+
+
+@contextmanager
+def _own_server(host: str, port: int | None, home: Path) -> Iterator[str]:
+    with prefect_server(host, PORT if port is None else port, home, ui=True, environment=SERVER_SETTINGS) as api:
+        if login := os.environ.get(AUTHENTICATION):
+            # Workers and runs inherit it.
+            os.environ[PREFECT_API_AUTH_STRING.name] = login
+        with temporary_settings({PREFECT_API_URL: api}):
+            yield api
+
+
+@contextmanager
+def _locked(home: Path) -> Iterator[None]:
+    home.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with (home / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another `metarank serve` is using {home}. Stop it first.") from None
+        yield
+
+
+@contextmanager
+def _until_signalled() -> Iterator[None]:
+    """The first signal ends the block. Later ones are ignored, so that they cannot cut the winding up short."""
+
+    def stop(number: int, frame: object) -> None:
+        for each in STOP_SIGNALS:
+            signal.signal(each, lambda number, frame: None)
+        raise KeyboardInterrupt
+
+    # Under nohup, SIGHUP stays ignored.
+    earlier = {each: signal.getsignal(each) for each in STOP_SIGNALS}
+    for each in STOP_SIGNALS:
+        if each != signal.SIGHUP or earlier[each] != signal.SIG_IGN:
+            signal.signal(each, stop)
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        for each, handler in earlier.items():
+            signal.signal(each, handler)

@@ -1,0 +1,93 @@
+"""The recommend flow: store the answer for a registered dataset, and show it."""
+
+import uuid
+from typing import Any
+
+from prefect import State, flow
+from prefect.states import Completed, Failed
+
+from metarank_core.errors import InputError
+from metarank_core.jobs.answer import Recommendation
+from metarank_core.jobs.arrivals import answer_duty, shared_models, store_answer
+from metarank_core.jobs.attempts import Duty, Setback, attempt
+from metarank_core.metadb.snapshots import current_snapshot
+from metarank_core.metadb.store import Store
+from metarank_flows.caller import current_caller
+from metarank_flows.cluster import GPU, joined
+from metarank_flows.markdown import artifact_key, publish, table, text
+from metarank_tasks.arrivals import rank_models
+from metarank_tasks.errands import Question
+
+# Someone is waiting for an answer, and nobody for one pair of a refresh.
+PRIORITY = 10
+
+
+@flow(name="recommend", flow_run_name="recommend for {dataset}", persist_result=False)
+def recommend(dataset: str, store: str | None = None) -> State[Any]:
+    """Rank the models for the latest version of a registered dataset, unless it has its answer."""
+    settings = current_caller().settings_with(store=store)
+    opened = Store(settings.store, settings.outage_seconds)
+    entry = current_snapshot(opened).catalogue.find(dataset)
+    if entry is None:
+        return Failed(message=f"The store has no registered dataset named {dataset!r}.")
+    duty = answer_duty(entry)
+    if duty.is_over(opened):
+        return Completed(name="Skipped", message="This version has its answer, or its explanation, already.")
+    try:
+        with attempt(opened, duty):
+            question = Question(settings=settings, dataset=entry, models=shared_models(opened, settings))
+            result = Recommendation.model_validate_json(_ask(question))
+            is_first = store_answer(opened, entry, result)
+    except InputError as error:
+        return refusal(opened, duty, error)
+    except Setback as setback:
+        return Failed(message=str(setback))
+    if not is_first:
+        return Completed(name="Skipped", message="Another run answered first.")
+    _publish_ranking(result, opened.url_of(duty.outcome_path))
+    return Completed(message=f"Fine-tune {result.best.name}.")
+
+
+def refusal(store: Store, duty: Duty, error: InputError) -> State[Any]:
+    """Show a stored explanation, and end the run with it."""
+    remedy = f"Correct the dataset, or delete {text(store.url_of(duty.problem_path))} to have it tried again."
+    publish(artifact_key("problem", duty.name), f"Problem with {duty.name}", text(error), remedy)
+    return Failed(name="Refused", message=str(error))
+
+
+def _ask(question: Question) -> str:
+    if not question.settings.scheduler:
+        return rank_models(question)
+    with joined(question.settings.scheduler) as client:
+        workers = client.scheduler_info(n_workers=-1)["workers"]
+        # Preferred rather than reserved, which would keep the GPU from fine-tuning until a hang timed out.
+        preferred = [address for address, worker in workers.items() if GPU in worker["resources"]] or list(workers)
+        placement = {"workers": preferred, "allow_other_workers": True, "priority": PRIORITY}
+        return client.submit(rank_models, question, True, key=f"rank-{uuid.uuid4().hex}", **placement).result()
+
+
+def _publish_ranking(result: Recommendation, location: str) -> None:
+    rows = [
+        (
+            place,
+            model.name,
+            f"{model.expected_accuracy:.1f}%" + (" (measured)" if model.measured else ""),
+            f"{model.low:.1f} to {model.high:.1f}",
+            f"{model.chance_best:.0%}",
+            model.parameters and model.parameters / 1e6,
+        )
+        for place, model in enumerate(result.models, 1)
+    ]
+    expected = f"Expected {result.objective.replace('_', ' ')}"
+    header = ["Rank", "Model", expected, "90% interval", "Chance of best", "Million parameters"]
+    failures = [f"{failure.name} could not be run: {failure.reason}" for failure in result.failed]
+    notes = filter(None, [result.metarank.reason, result.unfamiliar, *result.notes, *failures, *result.health.warnings])
+    publish(
+        artifact_key("ranking", result.dataset),
+        f"Ranking for {result.dataset}",
+        f"Fine-tune **{text(result.best.name)}**. Nine times in ten the best model is among: "
+        f"{', '.join(map(text, result.shortlist))}.",
+        table(header, rows, digits=1),
+        "\n".join(f"- {text(note)}" for note in notes),
+        f"From snapshot {result.snapshot}, for the {text(result.recipe)} recipe. Stored as {text(location)}.",
+    )

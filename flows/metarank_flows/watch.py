@@ -1,0 +1,131 @@
+"""The watch flow announces the work that a store is owed, and the register flow takes in what has arrived."""
+
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from prefect import State, flow, get_run_logger
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import DeploymentFilter, FlowFilter, FlowRunFilter
+from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.events import emit_event
+from prefect.states import Completed, Failed
+
+from metarank_core.errors import InputError
+from metarank_core.files import slug
+from metarank_core.jobs.arrivals import list_inbox
+from metarank_core.jobs.attempts import Setback, attempt, claim_attempt
+from metarank_core.jobs.watching import Owed, Watcher
+from metarank_core.keys import content_key
+from metarank_core.metadb.store import Store
+from metarank_core.settings import Settings
+from metarank_flows.caller import current_caller
+from metarank_flows.events import announce_snapshot, store_resource
+from metarank_flows.recommend import refusal
+from metarank_tasks.arrivals import register_arrival
+from metarank_tasks.errands import Admission
+
+DATASET_ARRIVED = "metarank.dataset.arrived"
+DATASET_REGISTERED = "metarank.dataset.registered"
+
+# Starting a run costs seconds and a row in the UI, so one run makes all the looks of a shift.
+SHIFT_SECONDS = 600
+# It leaves this long before the next is due, which would be cancelled if they met.
+HANDOVER_SECONDS = 20
+# What is still owed this long after its event, and has no run, is announced again.
+AGAIN_SECONDS = 120
+MOST_OPEN_RUNS = 20
+
+
+@flow(name="watch", flow_run_name="watch the store", persist_result=False)
+def watch(store: str | None = None) -> None:
+    """Announce inbox arrivals, datasets without an answer and snapshots without a selector, until the shift ends."""
+    settings = current_caller().settings_with(store=store)
+    opened = Store(settings.store, settings.outage_seconds)
+    watcher, announcer = Watcher(opened, settings), Announcer(opened, settings)
+    while True:
+        announcer.announce(owed := watcher.look())
+        left = (-time.time() - HANDOVER_SECONDS) % SHIFT_SECONDS
+        # The next run would start timing an upload from zero.
+        if left <= settings.watch_seconds and not owed.settling:
+            return
+        time.sleep(settings.watch_seconds)
+
+
+@flow(name="register", flow_run_name="register {arrival}", persist_result=False)
+def register(arrival: str, version: str, store: str | None = None) -> State[Any]:
+    """Register one version of a file or folder in the inbox."""
+    settings = current_caller().settings_with(store=store)
+    opened = Store(settings.store, settings.outage_seconds)
+    found = next((each for each in list_inbox(opened) if each.version == version), None)
+    if found is None or found.duty.is_over(opened):
+        return Completed(name="Skipped", message=f"{arrival} has changed, has gone or has been read already.")
+    try:
+        with attempt(opened, found.duty, hopeless=(InputError,)):
+            name = register_arrival(Admission(settings=settings, arrival=found))
+    except InputError as error:
+        return refusal(opened, found.duty, error)
+    except Setback as setback:
+        return Failed(message=str(setback))
+    return Completed(message=f"Registered as {name}.")
+
+
+def deployment_name(url: str) -> str:
+    """Shared by a store's deployments, and by no other store's."""
+    url = url.rstrip("/")
+    return f"{slug('-'.join(url.split('/')[-2:]))}-{content_key(url)[:8]}"
+
+
+def open_runs(url: str, flow_name: str | None, *states: StateType) -> list[FlowRun]:
+    """A store's latest runs in these states, of one flow or of all."""
+    with get_client(sync_client=True) as client:
+        return client.read_flow_runs(
+            flow_filter=FlowFilter.model_validate({"name": {"any_": [flow_name]}}) if flow_name else None,
+            deployment_filter=DeploymentFilter.model_validate({"name": {"any_": [deployment_name(url)]}}),
+            flow_run_filter=FlowRunFilter.model_validate({"state": {"type": {"any_": states}}}),
+            sort=FlowRunSort.EXPECTED_START_TIME_DESC,
+        )
+
+
+class Announcer:
+    """Events get lost and runs die, so work is announced until it is done, but not while a run has it."""
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store, self._settings = store, settings
+        self._quiet_until: dict[str, float] = {}
+
+    def announce(self, owed: Owed) -> None:
+        arrived = {each.version: {"arrival": each.duty.name, "version": each.version} for each in owed.arrivals}
+        for parameters in self._due("register", arrived):
+            self._emit(DATASET_ARRIVED, parameters, f"{parameters['arrival']!r} has arrived.")
+        registered = {entry.key: {"dataset": entry.name} for entry in owed.unanswered}
+        for parameters in self._due("recommend", registered):
+            self._emit(DATASET_REGISTERED, parameters, f"{parameters['dataset']!r} needs a recommendation.")
+        key = f"fit-{owed.unfitted}"
+        if owed.unfitted and self._due("fit", {key: {}}) and claim_attempt(self._store, key):
+            get_run_logger().info("Snapshot %d needs a selector.", owed.unfitted)
+            announce_snapshot(self._store.url, owed.unfitted)
+
+    def _due(self, flow_name: str, wanted: Mapping[str, dict[str, str]]) -> list[dict[str, str]]:
+        now = time.monotonic()
+        keys = [key for key in wanted if self._quiet_until.get(key, now) <= now]
+        if not keys:
+            return []
+        # A run whose machine has vanished stays Running for ever.
+        alive_since = datetime.now(UTC) - timedelta(seconds=self._settings.pair_seconds + AGAIN_SECONDS)
+        runs = open_runs(self._store.url, flow_name, StateType.SCHEDULED, StateType.PENDING, StateType.RUNNING)
+        taken = [
+            {name: value for name, value in run.parameters.items() if value is not None}
+            for run in runs
+            if run.state and (run.state.is_scheduled() or run.state.timestamp > alive_since)
+        ]
+        due = [key for key in keys if wanted[key] not in taken][: max(MOST_OPEN_RUNS - len(taken), 0)]
+        self._quiet_until |= dict.fromkeys(due, now + AGAIN_SECONDS)
+        return [wanted[key] for key in due]
+
+    def _emit(self, event: str, payload: dict[str, str], message: str) -> None:
+        get_run_logger().info("%s", message)
+        resource = {"prefect.resource.id": store_resource(self._store.url), "prefect.resource.name": self._store.url}
+        emit_event(event, resource, payload=payload)

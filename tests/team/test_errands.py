@@ -1,0 +1,106 @@
+"""A dataset that crashes or hangs its process, and work that must not be announced twice."""
+
+import signal
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from prefect.logging import disable_run_logger
+from prefect.states import Running, Scheduled
+
+from metarank_core.errors import InputError
+from metarank_core.jobs.arrivals import list_inbox
+from metarank_core.jobs.attempts import MOST_ATTEMPTS, Setback
+from metarank_core.jobs.watching import Owed
+from metarank_core.metadb.snapshots import DatasetEntry
+from metarank_core.recipe import Recipe
+from metarank_core.settings import load_settings
+from metarank_deployments.definitions import settings_variables
+from metarank_flows import watch
+from metarank_tasks.errands import Admission, run_errand
+
+PLENTY = 1e12
+
+
+@pytest.fixture
+def errand(store):
+    store.write("inbox/notes.txt", b"no pictures")
+    return Admission(settings=load_settings(store=store.url), arrival=list_inbox(store)[0])
+
+
+def errand_processes():
+    children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in children if "metarank_tasks.errands" in child.cmdline()]
+
+
+def signalling(number):
+    def is_wanted():
+        for process in errand_processes():
+            process.send_signal(number)
+        return True
+
+    return is_wanted
+
+
+def test_bad_input_comes_back_as_such(errand):
+    with pytest.raises(InputError, match="not a dataset"):
+        run_errand(errand, PLENTY, PLENTY, lambda: True)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "memory", "is_wanted", "cause"),
+    [
+        (1, PLENTY, signalling(signal.SIGSTOP), "did not finish within 1 seconds"),
+        (PLENTY, PLENTY, signalling(signal.SIGKILL), "crashed: Killed"),
+        (PLENTY, 1, lambda: True, "memory"),
+        (PLENTY, PLENTY, lambda: False, "stopped"),
+    ],
+    ids=["hangs", "crashes", "outgrows memory", "is cancelled"],
+)
+def test_a_process_that_goes_wrong_is_a_setback_and_is_gone(errand, seconds, memory, is_wanted, cause):
+    with pytest.raises(Setback, match=cause):
+        run_errand(errand, seconds, memory, is_wanted)
+    assert not errand_processes()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Stands in for Prefect: the runs that it has open, and the events that it got."""
+    seen = SimpleNamespace(runs=[], events=[])
+    monkeypatch.setattr(watch, "open_runs", lambda *arguments: seen.runs)
+    monkeypatch.setattr(watch, "emit_event", lambda event, resource, payload: seen.events.append(payload["dataset"]))
+    monkeypatch.setattr(watch, "announce_snapshot", lambda url, number: seen.events.append(number))
+    with disable_run_logger():
+        yield seen
+
+
+def unanswered(*names):
+    return Owed([], [DatasetEntry(key=name, name=name) for name in names], None, False)
+
+
+def test_work_is_announced_unless_it_just_was_or_a_live_run_has_it(store, server):
+    long_ago = Running().model_copy(update={"timestamp": Running().timestamp.replace(year=2020)})
+    for name, state in {"queued": Scheduled(), "running": Running(), "abandoned": long_ago}.items():
+        server.runs.append(SimpleNamespace(parameters={"dataset": name, "store": None}, state=state))
+    announcer = watch.Announcer(store, load_settings())
+    for _ in range(2):
+        announcer.announce(unanswered("queued", "running", "abandoned", "new"))
+    assert server.events == ["abandoned", "new"]
+
+
+def test_a_flood_is_announced_in_parts(store, server):
+    watch.Announcer(store, load_settings()).announce(unanswered(*map(str, range(500))))
+    assert len(server.events) == watch.MOST_OPEN_RUNS
+
+
+def test_a_snapshot_that_cannot_be_fitted_is_not_announced_for_ever(store, server):
+    for _ in range(MOST_ATTEMPTS + 2):
+        watch.Announcer(store, load_settings()).announce(Owed([], [], 7, False))
+    assert server.events == [7] * MOST_ATTEMPTS
+
+
+def test_settings_reach_a_run_through_its_environment(monkeypatch):
+    chosen = load_settings(models="a,b", starter=False, steps=3, recipe="mine", recipes={"mine": Recipe()})
+    for name, value in settings_variables(chosen).items():
+        monkeypatch.setenv(name, value)
+    assert load_settings().model_dump() == chosen.model_dump()
