@@ -1,9 +1,9 @@
 """Time all metrics for one model against one Gram matrix and its eigendecomposition.
 
-    python -m benchmarks.metrics [--features FOLDER --authors authors_scores.csv]
+    python -m benchmarks.metrics [--suite SUITE --features FOLDER]
 
-FOLDER holds DATASET@MODEL.npz files with `features`, `logits` and `labels`. With it, the metrics are also
-timed on those features against the seconds that the authors' code took. Everything runs on one core.
+With SUITE, the metrics are also timed on its features, against the seconds recorded there for the authors' code.
+FOLDER keeps those features between runs. The metrics run on one core.
 """
 
 import argparse
@@ -18,9 +18,11 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from metarank_core import extract_features
 from metarank_core.metrics import score_parts
 from metarank_core.metrics.arrays import Floats, Indices
 from metarank_core.metrics.registry import builtin_metrics
+from metarank_core.zoo.resolve import default_zoo
 
 # Rows, columns, classes and repeats.
 SHAPES = {"wide": (650, 2048, 20, 5), "tall": (50_000, 1024, 200, 1)}
@@ -84,11 +86,19 @@ def authors_seconds(table: Path) -> dict[str, float]:
     return {pair: sum(by_metric.values()) for pair, by_metric in seconds.items()}
 
 
+def save_features(suite: Path, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for dataset in sorted({pair.partition("@")[0] for pair in authors_seconds(suite / "authors_scores.csv")}):
+        missing = [model for model in default_zoo() if not (folder / f"{dataset}@{model}.npz").exists()]
+        extracted = missing and extract_features(suite / f"{dataset}.zip", missing)
+        for model in missing:
+            arrays = {"features": extracted.features[model], "logits": extracted.logits.get(model, np.empty(0))}
+            np.savez(folder / f"{dataset}@{model}.npz", labels=extracted.labels, **arrays)
+
+
 def against_authors(folder: Path, table: Path) -> None:
     recorded = authors_seconds(table)
-    paths = [path for path in sorted(folder.glob("*.npz")) if path.stem in recorded]
-    if not paths:
-        raise SystemExit(f"No DATASET@MODEL.npz in {folder} has a row in {table}.")
+    paths = [folder / f"{pair}.npz" for pair in recorded]
     product = 0.0
     for path in paths:
         with np.load(path) as arrays:
@@ -104,20 +114,20 @@ def against_authors(folder: Path, table: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--features", type=Path, metavar="FOLDER")
-    parser.add_argument("--authors", type=Path, metavar="CSV")
+    parser.add_argument("--suite", type=Path)
     arguments = parser.parse_args()
-    if (arguments.features is None) != (arguments.authors is None):
-        parser.error("--features and --authors go together")
+    if (arguments.features is None) != (arguments.suite is None):
+        parser.error("--suite and --features go together")
+    if arguments.suite:
+        save_features(arguments.suite, arguments.features)
     with threadpool_limits(1):
         for shape in arguments.shapes:
             against_decomposition(*SHAPES[shape])
         if arguments.features is not None:
-            against_authors(arguments.features, arguments.authors)
+            against_authors(arguments.features, arguments.suite / "authors_scores.csv")
 
 
 if __name__ == "__main__":

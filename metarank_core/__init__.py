@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from metarank_core.version import __version__
 
 if TYPE_CHECKING:
     from metarank_core.datasets import ReadOptions
@@ -19,6 +19,7 @@ __all__ = [
     "InputError",
     "ReadOptions",
     "Recommendation",
+    "__version__",
     "extract_features",
     "from_module",
     "recommend",

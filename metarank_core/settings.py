@@ -79,7 +79,7 @@ class Settings(BaseSettings):
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         path = settings_file()
-        return init_settings, env_settings, InitSettingsSource(settings_cls, read_toml(path) if path else {})
+        return init_settings, env_settings, InitSettingsSource(settings_cls, _settings_in(path) if path else {})
 
     def training(self, pictures: int) -> Training:
         """How a dataset with this many training pictures is fine-tuned."""
@@ -100,6 +100,21 @@ def settings_file() -> Path | None:
     if named := os.environ.get("METARANK_SETTINGS"):
         return Path(named)
     return next((path for path in (Path(FILE_NAME), user_config_path("metarank") / FILE_NAME) if path.is_file()), None)
+
+
+def _settings_in(path: Path) -> dict[str, Any]:
+    """With the store and any zoo file found from the file's folder, wherever the command is run."""
+    values = read_toml(path)
+
+    def located(text: str) -> str:
+        return text if "://" in text else str(path.absolute().parent / Path(text).expanduser())
+
+    if isinstance(values.get("store"), str):
+        values["store"] = located(values["store"])
+    if isinstance(models := values.get("models"), str | list):
+        listed = models.split(",") if isinstance(models, str) else models
+        values["models"] = [located(each.strip()) if str(each).endswith(".toml") else each for each in listed]
+    return values
 
 
 def read_toml(path: Path) -> dict[str, Any]:

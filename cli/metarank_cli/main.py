@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from metarank_cli.commands import data, history, models, recommend, store, team
-from metarank_core import __version__
 from metarank_core.errors import InputError
+from metarank_core.version import __version__
 
 USER_ERROR = 2
 

@@ -8,7 +8,7 @@ import pandas as pd
 from metarank_core.datasets.dataset import counted
 from metarank_core.errors import InputError, cause_of
 from metarank_core.jobs.answer import Failure, MetricChoice, PastDataset, RankedModel, Recommendation
-from metarank_core.jobs.request import Request
+from metarank_core.jobs.request import METHODS, Request
 from metarank_core.jobs.subjects import Subject
 from metarank_core.metadb.selectors import Fitted
 from metarank_core.metadb.store import StoreError
@@ -37,7 +37,7 @@ class Ranking:
         latencies: Mapping[str, float],
     ) -> None:
         self._subject, self._fitted, self._method, self._latencies = subject, fitted, request.method, latencies
-        self._thorough = request.all_pictures or request.method not in ("fused", "static")
+        self._thorough = request.all_pictures or request.method not in METHODS
         self._models = {model.identity: model for model in models}
         self._over = {
             identity: broken
@@ -56,7 +56,7 @@ class Ranking:
             )
 
     def score(self, progress: Progress) -> None:
-        """The fused ranker asks for more pictures where they could matter. A single metric needs all it can get."""
+        """More pictures go where they could matter, but a metric that was asked for by name gets the largest sample."""
         wanted = dict.fromkeys(self._models, SAMPLE_SIZES[-1] if self._thorough else FIRST_SAMPLE)
         while wanted:
             self._score_round(wanted, progress)

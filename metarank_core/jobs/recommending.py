@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from metarank_core import __version__
 from metarank_core.datasets import Dataset, ReadOptions, open_dataset
 from metarank_core.errors import explain_invalid
 from metarank_core.features.latency import latencies_of
@@ -21,6 +20,7 @@ from metarank_core.metadb.starter import starter_key
 from metarank_core.metadb.store import Store
 from metarank_core.progress import Progress, silent
 from metarank_core.settings import Settings, load_settings
+from metarank_core.version import __version__
 from metarank_core.zoo.resolve import Models, resolve_models
 from metarank_core.zoo.spec import ModelSpec
 

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, TypeAdapter
 
-from metarank_core import __version__
 from metarank_core.keys import content_key
 from metarank_core.metadb.sealed import read_arrays, write_arrays
 from metarank_core.metadb.snapshots import Snapshot
@@ -17,6 +16,7 @@ from metarank_core.metadb.starter import starter_key
 from metarank_core.metadb.store import Store
 from metarank_core.recipe import Objective
 from metarank_core.selection.selector import SELECTOR_VERSION, Selector
+from metarank_core.version import __version__
 
 SELECTORS = "selectors"
 _ARRAY = "$array"

@@ -13,9 +13,7 @@ class Classes:
         self.sizes: Indices = np.bincount(labels)
         self.priors: Floats = self.sizes / len(labels)
         self.starts: Indices = np.cumsum(self.sizes) - self.sizes
-        self.slices = [
-            slice(start, start + size) for start, size in zip(self.starts, self.sizes, strict=True)
-        ]
+        self.slices = [slice(start, start + size) for start, size in zip(self.starts, self.sizes, strict=True)]
         read_only(self.labels, self.sizes, self.priors, self.starts)
 
     def __len__(self) -> int:

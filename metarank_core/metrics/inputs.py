@@ -36,8 +36,7 @@ def checked_matrix(values: ArrayLike, what: str, rows: int) -> NDArray[Any]:
     if not (np.isfinite(lowest) and np.isfinite(highest)):
         faulty = np.flatnonzero(~np.isfinite(matrix).all(axis=1))
         raise InputError(
-            f"The {what} are not finite: NaN or infinity in {len(faulty)} of {rows} rows, "
-            f"first in row {faulty[0]}."
+            f"The {what} are not finite: NaN or infinity in {len(faulty)} of {rows} rows, first in row {faulty[0]}."
         )
     if max(-lowest, highest) > LARGEST_VALUE:
         raise InputError(f"The {what} have values beyond {LARGEST_VALUE:g}. Scale them down.")

@@ -51,9 +51,7 @@ def builtin_metrics() -> dict[str, Metric]:
         importlib.import_module(module.name)
         for module in pkgutil.iter_modules(builtin.__path__, f"{builtin.__name__}.")
     ]
-    return _by_name(
-        value for module in modules for value in vars(module).values() if isinstance(value, Metric)
-    )
+    return _by_name(value for module in modules for value in vars(module).values() if isinstance(value, Metric))
 
 
 @overload
@@ -86,9 +84,7 @@ def unregister_metric(name: str) -> None:
         raise InputError(f"No metric named {name!r} was registered from Python.")
 
 
-def load_metric(
-    source: str, *, name: str | None = None, version: int = 1, needs_logits: bool = False
-) -> Metric:
+def load_metric(source: str, *, name: str | None = None, version: int = 1, needs_logits: bool = False) -> Metric:
     """Make a user's metric available in this process, from its `Metric.source`.
 
     A decorator or an entry point describes the metric here as it did there. A `register_metric` call in
@@ -123,9 +119,7 @@ def _describe(
         raise InputError(f"A metric must be a function, not {function!r}.")
     name = getattr(function, "__name__", "") if name is None else name
     if not VALID_NAME.fullmatch(name):
-        raise InputError(
-            f"{name!r} cannot name a metric. Give it a `name`: a letter, then letters, digits, _ or -."
-        )
+        raise InputError(f"{name!r} cannot name a metric. Give it a `name`: a letter, then letters, digits, _ or -.")
     if not isinstance(version, int):
         raise InputError(f"The version of the metric {name} must be a whole number, not {version!r}.")
     # Code that was run by `exec` has no module.

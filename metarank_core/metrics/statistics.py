@@ -122,8 +122,7 @@ class Statistics:
         matrix = checked_matrix(features, "holdout features", len(names))
         if matrix.shape[1] != self.features.shape[1]:
             raise InputError(
-                f"The holdout features have {matrix.shape[1]} columns, "
-                f"but the features have {self.features.shape[1]}."
+                f"The holdout features have {matrix.shape[1]} columns, but the features have {self.features.shape[1]}."
             )
         numbers, hashes = _numbered(names, self._class_names), row_hashes(matrix)
         rows = np.flatnonzero((numbers >= 0) & ~np.isin(hashes, self.hashes))

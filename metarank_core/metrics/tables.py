@@ -35,9 +35,7 @@ def score_features(
 
     logits = {} if logits is None else logits
     if not isinstance(features, Mapping) or not features:
-        raise InputError(
-            "Give the features as a dictionary from model name to array, with one model or more."
-        )
+        raise InputError("Give the features as a dictionary from model name to array, with one model or more.")
     if not isinstance(logits, Mapping):
         raise InputError("Give the logits as a dictionary from model name to array.")
     if strangers := [model for model in logits if model not in features]:
@@ -69,9 +67,7 @@ def combine(parts: "pd.DataFrame") -> "pd.DataFrame":
     table = parts.to_numpy()
     columns = dict(zip(parts.columns.tolist(), table.T, strict=True))
     composites = [
-        metric
-        for metric in builtin_metrics().values()
-        if metric.weights and columns.keys() >= set(metric.parts)
+        metric for metric in builtin_metrics().values() if metric.weights and columns.keys() >= set(metric.parts)
     ]
     if not composites:
         return parts.copy()

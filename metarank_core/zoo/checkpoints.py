@@ -62,6 +62,16 @@ def fit_to(model: nn.Module, weights: Weights, origin: str) -> tuple[Weights, in
             f"{len(misshapen)} of the {len(backbone)} backbone tensors in {origin} have another shape than the "
             f"architecture's, such as {', '.join(misshapen[:3])}."
         )
+    # A ResNet-34 has every tensor of a ResNet-18, and would load as one without its later blocks.
+    stages = {key.partition(".")[0] for key in backbone if key.count(".") > 1}
+    surplus = [
+        key for key in found if key not in wanted and key.partition(".")[0] in stages and key.endswith(".weight")
+    ]
+    if surplus := [key for key in surplus if not key.startswith(head_prefixes)]:
+        raise InputError(
+            f"The architecture has no place for {len(surplus)} backbone tensors of {origin}, such as "
+            f"{', '.join(surplus[:3])}. Is it a larger one?"
+        )
     has_head = bool(head) and all(key in found and found[key].shape[1:] == wanted[key].shape[1:] for key in head)
     kept = {key: found[key] for key in wanted if key in found and (has_head or key not in head)}
     return kept, len(found[head[0]]) if has_head else 0

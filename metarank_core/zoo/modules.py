@@ -67,7 +67,7 @@ class PlainNetwork(nn.Module):
         hooks = [
             layer.register_forward_hook(lambda _layer, _inputs, output, name=name: outputs.update({name: output}))
             for name, layer in self.backbone.named_modules()
-            if isinstance(layer, nn.Linear)
+            if name and isinstance(layer, nn.Linear)
         ]
         blank = torch.zeros(1, 3, size, size)
         with torch.no_grad():

@@ -8,11 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from metarank_core import __version__
 from metarank_core.errors import InputError
 from metarank_core.files import written_whole
 from metarank_core.keys import content_key
 from metarank_core.settings import cache_folder, read_toml
+from metarank_core.version import __version__
 from metarank_core.zoo.entries import HUB_PREFIX, LOCAL_PREFIX, ZooEntry, parse_entries
 from metarank_core.zoo.spec import ModelSpec
 

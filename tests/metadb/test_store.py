@@ -56,7 +56,10 @@ def test_any_changed_byte_makes_an_object_read_as_missing(store):
     write_arrays(store, "arrays", arrays)
     assert read_record(store, "record", Failure) == record
     np.testing.assert_array_equal(read_arrays(store, "arrays")["x"], arrays["x"])
-    for path, read in ("record", lambda: read_record(store, "record", Failure)), ("arrays", lambda: read_arrays(store, "arrays")):
+    for path, read in (
+        ("record", lambda: read_record(store, "record", Failure)),
+        ("arrays", lambda: read_arrays(store, "arrays")),
+    ):
         whole = store.read(path)
         for position in range(0, len(whole), 3):
             for damaged in (whole[:position], whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :]):

@@ -189,11 +189,7 @@ def test_a_plain_function_is_loaded_under_the_options_given_and_only_once(instal
     install(PLAIN)
     metric = load_metric("team_metrics:width", name="columns", version=2)
     assert (metric.name, metric.version) == ("columns", 2)
-    assert (
-        load_metric("team_metrics:width", name="columns", version=2)
-        is available_metrics()["columns"]
-        is metric
-    )
+    assert load_metric("team_metrics:width", name="columns", version=2) is available_metrics()["columns"] is metric
 
 
 def test_a_worker_with_another_version_says_so(install):
@@ -202,9 +198,7 @@ def test_a_worker_with_another_version_says_so(install):
         load_metric("team_metrics:count", name="source_classes", version=4)
 
 
-@pytest.mark.parametrize(
-    "source", ["__main__:mine", "absent_package:mine", "math:mine", "math:f.<locals>.g", ""]
-)
+@pytest.mark.parametrize("source", ["__main__:mine", "absent_package:mine", "math:mine", "math:f.<locals>.g", ""])
 def test_a_source_that_cannot_be_loaded_must_be_installed(source):
     with pytest.raises(InputError, match="must be installed on the workers"):
         load_metric(source)

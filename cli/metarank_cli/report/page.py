@@ -12,13 +12,13 @@ from PIL import Image, ImageOps
 
 from metarank_cli import wording
 from metarank_cli.report import charts
-from metarank_core import __version__
 from metarank_core.datasets import Dataset, UnreadablePicture
 from metarank_core.datasets.decoding import decode
 from metarank_core.datasets.sampling import Sampler
 from metarank_core.files import written_whole
 from metarank_core.jobs.answer import Health, Recommendation
 from metarank_core.samples import SAMPLE_SIZES
+from metarank_core.version import __version__
 
 THUMBNAIL = 96
 SHOWN_CLASSES, PICTURES_OF_A_CLASS, SHOWN_GROUPS = 12, 4, 3

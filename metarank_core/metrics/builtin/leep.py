@@ -30,10 +30,7 @@ def leep(statistics: Statistics) -> float:
 def nce(statistics: Statistics) -> float:
     """Minus the entropy of the label, given the source head's top class."""
     counts = np.array(
-        [
-            np.bincount(logits.argmax(axis=1), minlength=logits.shape[1])
-            for logits in statistics.logits_by_class()
-        ],
+        [np.bincount(logits.argmax(axis=1), minlength=logits.shape[1]) for logits in statistics.logits_by_class()],
         dtype=np.float64,
     )
     seen = counts > 0

@@ -151,8 +151,6 @@ def _calibrated_probability(scores: Floats, labels: Indices) -> float:
     # The log posterior is concave in the sharpness, so bisecting its slope finds the maximum.
     while high - low > 1e-7:
         sharpness = (low + high) / 2
-        slope = (
-            scores[own].sum() - np.vdot(softmax(sharpness * scores), scores) - sharpness / SHARPNESS_PRIOR**2
-        )
+        slope = scores[own].sum() - np.vdot(softmax(sharpness * scores), scores) - sharpness / SHARPNESS_PRIOR**2
         low, high = (sharpness, high) if slope > 0 else (low, sharpness)
     return float(softmax(low * scores)[own].mean())

@@ -26,11 +26,14 @@ def sfda(statistics: Statistics) -> float:
 @metric()
 def sa_sfda(statistics: Statistics) -> float:
     """SFDA after spreading each class and shifting the classes against each other."""
-    if statistics.decomposition.variances[:2].sum() / 2 <= PERTURBATION_GATE:
+    variances, classes, cap = statistics.decomposition.variances, statistics.classes, statistics.component_cap
+    is_perturbed = variances[:2].sum() / 2 > PERTURBATION_GATE
+    if not is_perturbed and len(variances) <= cap:
         return statistics.shared(_unperturbed)
-    classes = statistics.classes
-    rows = statistics.components(min(PERTURBED_COMPONENTS, statistics.component_cap))
-    rows = _attract(_spread(rows, classes), classes)
+    # Where the cap applies, both branches get the same components, or the one with more would always win.
+    rows = statistics.components(min(PERTURBED_COMPONENTS, cap))
+    if is_perturbed:
+        rows = _attract(_spread(rows, classes), classes)
     return _fisher_score(rows, classes, np.ones(rows.shape[1]), rows.shape[1])
 
 

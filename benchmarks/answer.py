@@ -1,0 +1,108 @@
+"""Time to answer with the nine default models: whole processes, each on an empty store, with weights on disk.
+
+    python -m benchmarks.answer SUITE suite [--usual-on monkeys,steel_defects]
+    python -m benchmarks.answer SUITE interfaces | photos | scale
+
+The usual way takes two hours on the whole suite. With --usual-on it is run on those datasets only, and for the
+others its time is read off the line through them.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.inputs import enlarged, generated, unpacked
+from metarank_core.datasets import open_dataset
+
+COMMAND = ("-m", "metarank_cli")
+
+
+def seconds(*arguments: object) -> float:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def first_answer(data: Path, scratch: Path, *options: object) -> float:
+    return seconds(*COMMAND, "recommend", data, "--store", scratch / uuid.uuid4().hex, *options)
+
+
+def suite(folder: Path, scratch: Path, usual_on: str | None) -> None:
+    archives = {archive.stem: archive for archive in sorted(folder.glob("*.zip"))}
+    pictures = {name: len(open_dataset(archive).splits["train"]) for name, archive in archives.items()}
+    measured = {
+        name: seconds("-m", "benchmarks.usual", unpacked(archives[name], scratch))
+        for name in (usual_on.split(",") if usual_on else archives)
+    }
+    line = np.polyfit([pictures[name] for name in measured], list(measured.values()), 1)
+    times = []
+    for name, archive in archives.items():
+        ours, usual = first_answer(archive, scratch), measured.get(name) or float(np.polyval(line, pictures[name]))
+        times.append((ours, usual))
+        print(
+            f"{name}: {ours:.1f} s against {usual:.0f} s{'' if name in measured else ' (from the line)'}, {usual / ours:.1f}x"
+        )
+    ours, usual = np.mean(times, axis=0)
+    ratios = [usual / ours for ours, usual in times]
+    print(f"Mean: {ours:.1f} s against {usual:.0f} s, {usual / ours:.1f}x; mean of the ratios {np.mean(ratios):.1f}x")
+
+
+def interfaces(folder: Path, scratch: Path) -> None:
+    data, store = folder / "monkeys.zip", scratch / "store"
+    call = f"import metarank_core; metarank_core.recommend({str(data)!r}, store={str(store)!r})"
+    print(f"First answer: command {first_answer(data, scratch):.1f} s, Python {seconds('-c', call):.1f} s")
+    repeated = {
+        "import torch, timm": ("-c", "import torch, timm"),
+        "repeated command": (*COMMAND, "recommend", data, "--store", store),
+        "repeated Python call": ("-c", call),
+        "status": (*COMMAND, "status", "--store", store),
+        "--help": (*COMMAND, "--help"),
+    }
+    for name, arguments in repeated.items():
+        print(f"{name}: {statistics.median(seconds(*arguments) for _ in range(5)):.2f} s")
+
+
+def photos(folder: Path, scratch: Path) -> None:
+    data = enlarged(folder / "monkeys.zip", scratch, 60)
+    ours, usual = first_answer(data, scratch), seconds("-m", "benchmarks.usual", data)
+    print(f"60 JPEGs of 12 megapixels: {ours:.1f} s against {usual:.0f} s, {usual / ours:.1f}x")
+
+
+def scale(scratch: Path) -> None:
+    small, large = generated(scratch, 1_000, 10), generated(scratch, 100_000, 1_000)
+    few, many = first_answer(small, scratch), first_answer(large, scratch, "--store", scratch / "large")
+    again = seconds(*COMMAND, "recommend", large, "--store", scratch / "large")
+    print(
+        f"1,000 pictures: {few:.1f} s; 100,000 in 1,000 classes: {many:.1f} s, {many / few:.2f}x; repeated {again:.1f} s"
+    )
+    # One network at 150 sizes stands in for 150 models, so that this times MetaRank's part and no downloads.
+    entries = (f'{{model = "mobilenetv3_small_100", size = {size}, name = "m{size}"}}' for size in range(32, 182))
+    (scratch / "zoo.toml").write_text(f"models = [{', '.join(entries)}]")
+    print(f"150 small models on 1,000 pictures: {first_answer(small, scratch, '--models', scratch / 'zoo.toml'):.0f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suite", type=Path)
+    parser.add_argument("part", choices=["suite", "interfaces", "photos", "scale"])
+    parser.add_argument("--usual-on")
+    asked = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        {
+            "suite": lambda: suite(asked.suite, scratch, asked.usual_on),
+            "interfaces": lambda: interfaces(asked.suite, scratch),
+            "photos": lambda: photos(asked.suite, scratch),
+            "scale": lambda: scale(scratch),
+        }[asked.part]()
+
+
+if __name__ == "__main__":
+    main()

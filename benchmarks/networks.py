@@ -1,0 +1,74 @@
+"""Pictures a second through the nine default models, beside the usual way.
+
+    python -m benchmarks.networks DATASET.zip extraction [--pictures 160]
+    python -m benchmarks.networks DATASET.zip finetuning [--steps 3]
+
+On a GPU, give --pictures the whole split and --steps 150.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import usual
+from benchmarks.inputs import unpacked
+from metarank_core import extract_features
+from metarank_core.datasets import open_dataset
+from metarank_core.finetune.tuning import Tuning
+from metarank_core.finetune.workbench import TrainingData
+from metarank_core.recipe import FEWEST_STEPS, Recipe, Training
+from metarank_core.zoo.resolve import default_zoo
+
+
+def extraction(data: Path, pictures: int) -> None:
+    """Both sides include loading the models and decoding the pictures."""
+    began = time.perf_counter()
+    expected = {name: usual.features_of(name, data)[0] for name in default_zoo()}
+    middle = time.perf_counter()
+    features = extract_features(data, "default").features
+    theirs, ours = pictures / (middle - began), pictures / (time.perf_counter() - middle)
+    for name, rows in features.items():
+        cosines = torch.cosine_similarity(torch.tensor(rows), torch.tensor(expected[name]))
+        print(f"{name}: cosine to float32 {cosines.mean():.4f}, least {cosines.min():.4f}")
+    print(f"{ours:.2f} against {theirs:.2f} pictures a second through all nine, {ours / theirs:.1f}x")
+
+
+def finetuning(data: Path, steps: int) -> None:
+    # The baselines come first, since our loop changes how the process allocates memory.
+    baselines = {name: usual.training_rate(name, data, steps) for name in default_zoo()}
+    training, rates = Training.of("timed", Recipe(steps=steps + 1), "accuracy", 0), {}
+    with open_dataset(data) as dataset:
+        splits = TrainingData(dataset)
+        for name, spec in default_zoo().items():
+            tuning, ticks = Tuning(spec, splits, training, "auto"), []
+            tuning.advance(steps + 1, after_step=lambda ticks=ticks: ticks.append(time.perf_counter()))
+            rates[name] = steps * len(tuning.runs) * usual.BATCH / (time.perf_counter() - ticks[0])
+            print(
+                f"{name}: {rates[name]:.1f} against {baselines[name]:.1f} a second, {rates[name] / baselines[name]:.1f}x"
+            )
+    print(f"Geometric mean: {statistics.geometric_mean(rates[name] / baselines[name] for name in rates):.1f}x")
+    for side, speeds in (("MetaRank", rates), ("the usual loop", baselines)):
+        minutes = sum(2 * FEWEST_STEPS * usual.BATCH / speed for speed in speeds.values()) / 60
+        print(f"At these speeds, the default recipe on all nine takes {side} {minutes:.0f} minutes")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("dataset", type=Path)
+    parser.add_argument("part", choices=["extraction", "finetuning"])
+    parser.add_argument("--pictures", type=int, default=160)
+    parser.add_argument("--steps", type=int, default=3)
+    asked = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if asked.part == "extraction":
+            extraction(unpacked(asked.dataset, Path(scratch), asked.pictures), asked.pictures)
+        else:
+            finetuning(unpacked(asked.dataset, Path(scratch)), asked.steps)
+
+
+if __name__ == "__main__":
+    main()

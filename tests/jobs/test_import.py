@@ -1,0 +1,109 @@
+import pytest
+
+from metarank_core import InputError
+from metarank_core.jobs.fitting import history_of
+from metarank_core.jobs.importing import import_results
+from metarank_core.jobs.registering import register
+from metarank_core.metadb.snapshots import current_snapshot
+from metarank_core.settings import load_settings
+
+CLEAN = "dataset,model,accuracy\npets,big,93.1\npets,small,88.25\ncars,big,70.5\n"
+EXPECTED = {("pets", "big"): 93.1, ("pets", "small"): 88.25, ("cars", "big"): 70.5}
+
+
+@pytest.fixture
+def imported(store, tmp_path):
+    def run(*tables, encoding="utf-8", starter=False, **options):
+        paths = [tmp_path / f"table{number}.csv" if text else None for number, text in enumerate(tables)]
+        for path, text in zip(paths, tables, strict=True):
+            if path:
+                path.write_bytes(text.encode(encoding))
+        import_results(store, *paths, **options)
+        return history_of(store, current_snapshot(store), load_settings(starter=starter))
+
+    return run
+
+
+def accuracies(history):
+    return {(history.datasets["name"][row.dataset], row.model): row.accuracy for row in history.accuracies.itertuples()}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "Dataset;Model;Accuracy\r\npets;big;93,1 %\r\npets;small;88,25 %\r\ncars;big;70,5 %\r\n",
+        "dataset\tmodel\taccuracy\npets\tbig\t0.931\npets\tsmall\t0.8825\ncars\tbig\t0.705\n",
+        "Results of March,,\n\n" + CLEAN + ",,\n",
+        CLEAN + "pets,big,93.1\ncars,small,\ncars,tiny,n/a\n",
+    ],
+)
+def test_a_table_as_people_save_it_gives_the_clean_result(imported, text, encoding):
+    assert accuracies(imported(text, encoding=encoding)) == EXPECTED
+
+
+def test_units_are_decided_for_the_whole_table(imported):
+    assert accuracies(imported(CLEAN + "cars,failed,0.5\n"))["cars", "failed"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ([CLEAN + "pets,big,91\n"], "lines 2 and 5 give different values for pets and big"),
+        ([CLEAN + "birds,big,0.9\nbirds,small,0.8\n"], "line 5.*at most 1"),
+        ([CLEAN + "cars,small,140\n"], "line 5.*between 0 and 100"),
+        ([CLEAN + "cars,small,good\n"], "line 5.*not a number"),
+        ([CLEAN + ",small,50\n"], "line 5 has no dataset"),
+        ([CLEAN + "Cars,small,50\n"], "line 5.*one spelling"),
+        (["dataset,model,top1\npets,big,93\n"], "no column 'accuracy'"),
+        (["dataset,model,accuracy\n"], "no rows"),
+        ([CLEAN, "dataset,model,metric,score\nbirds,big,logme,1\n"], "names none of the datasets"),
+        ([CLEAN, None, "dataset,classes\npets,37\ncars,many\nbirds,20\n"], "line 3.*not a number"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_its_row(imported, store, tables, message):
+    with pytest.raises(InputError, match=message):
+        imported(*tables)
+    assert store.read("format.json") is None
+
+
+def test_scores_and_meta_features_come_along_and_stay_distinct_from_ours(imported):
+    scores = "dataset,model,metric,score\npets,big,LogME,0.9\npets,small,LogME,-0.2\n"
+    datasets = "dataset,Train Size,domain,fine_grained\npets,3680,animals,yes\ncars,,objects,no\n"
+    history = imported(CLEAN, scores, datasets)
+    assert history.scores[["model", "metric", "score"]].values.tolist() == [
+        ["big", "logme", 0.9],
+        ["small", "logme", -0.2],
+    ]
+    features = history.meta_features.rename(index=history.datasets["name"])
+    assert features.loc["pets"].to_dict() == {
+        "domain=animals": 1,
+        "domain=objects": 0,
+        "fine_grained": 1,
+        "train_size": 3680,
+    }
+    assert {"logme", "imported:logme"} <= set(imported(CLEAN, starter=True).scores["metric"])
+
+
+def test_a_later_import_corrects_an_earlier_one_and_a_repeat_changes_nothing(imported, store):
+    imported(CLEAN)
+    imported(CLEAN)
+    assert current_snapshot(store).number == 1
+    assert accuracies(imported("dataset,model,accuracy\npets,big,95\n")) == EXPECTED | {("pets", "big"): 95}
+    assert accuracies(imported(CLEAN)) == EXPECTED
+
+
+def test_recipes_objectives_and_chosen_rows_are_kept_apart(imported):
+    table = "zoo,dataset,model,accuracy,recipe\na,pets,big,90,short\na,pets,big,95,long\nb,pets,big,10,long\n"
+    history = imported(table, where={"zoo": "a"})
+    assert dict(zip(history.accuracies["recipe"], history.accuracies["accuracy"], strict=True)) == {
+        "short": 90,
+        "long": 95,
+    }
+    assert len(imported(CLEAN, objective="macro_f1").accuracies) == 2
+
+
+def test_results_under_a_registered_name_belong_to_that_dataset(imported, store, shapes):
+    key = register(store, shapes, "pets").key
+    assert imported(CLEAN).datasets["name"][key] == "pets"

@@ -1,0 +1,221 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+from metarank_core import Features, InputError, extract_features, from_module, recommend
+from metarank_core.features.extractor import Extractor
+from metarank_core.jobs.fitting import history_of
+from metarank_core.jobs.status import status
+from metarank_core.metadb.snapshots import current_snapshot
+from metarank_core.settings import load_settings
+from metarank_core.zoo.resolve import resolve_models
+from tests.support import write_shapes
+
+SMALL = "mobilenetv3_small_100.lamb_in1k,resnet18.a1_in1k,vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+
+
+@pytest.fixture
+def pictures_seen(monkeypatch):
+    """The number of pictures in each call of a network."""
+    seen, call = [], Extractor.__call__
+    monkeypatch.setattr(
+        Extractor, "__call__", lambda self, images, *rest: (seen.append(len(images)), call(self, images, *rest))[1]
+    )
+    return seen
+
+
+def figures(result):
+    return [(model.name, model.expected_accuracy, model.low, model.high) for model in result.models]
+
+
+def test_an_answer_has_intervals_chances_and_the_papers_metric(shapes):
+    result = recommend(shapes, SMALL)
+    expected = [model.expected_accuracy for model in result.models]
+    assert expected == sorted(expected, reverse=True)
+    assert all(33 < model.low <= model.expected_accuracy <= model.high <= 100 for model in result.models)
+    assert sum(model.chance_best for model in result.models) == pytest.approx(1, abs=0.01)
+    assert {model.history for model in result.models} == {22}
+    assert (result.method, result.recipe, result.failed) == ("fused", "default", [])
+    assert result.metarank.metric == result.metarank.metrics[0]
+    assert len(result.metarank.evidence) == 22
+
+
+@pytest.mark.parametrize("method", ["metarank", "static", "logme"])
+def test_a_method_decides_the_order(shapes, method):
+    result = recommend(shapes, SMALL, method=method)
+    scores = [model.score for model in result.models]
+    assert (result.method, scores) == (method, sorted(scores, reverse=True))
+    if method == "metarank":
+        assert scores == [result.metarank.scores[model.name] for model in result.models]
+
+
+def test_nothing_is_computed_twice_and_a_change_is_noticed(tmp_path, store, tiny_zoo, pictures_seen):
+    data = write_shapes(tmp_path / "data")
+    first = recommend(data, tiny_zoo, store=store.url)
+    pictures_seen.clear()
+    assert recommend(data, tiny_zoo, store=store.url) == first
+    copy = shutil.make_archive(tmp_path / "copy", "zip", data)
+    assert figures(recommend(copy, tiny_zoo, store=store.url)) == figures(first)
+    assert pictures_seen == []
+
+    (data / "train/disc/000.png").rename(data / "train/square/moved.png")
+    assert recommend(data, tiny_zoo, store=store.url).health.splits["train"] == {
+        "disc": 11,
+        "square": 13,
+        "stripes": 12,
+    }
+
+
+def test_no_figure_depends_on_the_test_pictures(tmp_path, store, tiny_zoo):
+    data = write_shapes(tmp_path / "data")
+    first = recommend(data, tiny_zoo, store=store.url)
+    for picture in (data / "test").rglob("*.png"):
+        picture.write_bytes(b"never read")
+    assert figures(recommend(data, tiny_zoo, store=str(tmp_path / "other"))) == figures(first)
+
+
+def test_near_copies_do_not_inflate_the_expected_accuracy(tmp_path, tiny_zoo):
+    data = write_shapes(tmp_path / "data", train=16, test=0)
+    for number, picture in enumerate(sorted(data.rglob("*.png"))):
+        picture.rename(data / ("disc", "square", "stripes")[number % 3] / f"shuffled-{number}.png")
+    plain = recommend(data, tiny_zoo).best.expected_accuracy
+    for picture in sorted(data.rglob("*.png")):
+        for quality in (70, 80, 90):
+            Image.open(picture).save(picture.with_suffix(f".{quality}.jpg"), quality=quality)
+    copied = recommend(data, tiny_zoo)
+    assert copied.best.expected_accuracy < plain + 8
+    assert copied.health.duplicates
+
+
+def test_a_validation_split_is_what_the_probes_are_judged_on(tmp_path, tiny_zoo):
+    data = write_shapes(tmp_path / "data", test=10)
+    (data / "test").rename(data / "val")
+    alike = recommend(data, tiny_zoo).best.expected_accuracy
+    for old, new in ("disc", "spare"), ("square", "disc"), ("stripes", "square"), ("spare", "stripes"):
+        (data / "val" / old).rename(data / "val" / new)
+    assert recommend(data, tiny_zoo).best.expected_accuracy < alike - 20
+
+
+@pytest.mark.parametrize("fault", ["download", "memory", "nan"])
+def test_one_failing_model_leaves_the_others_ranked(shapes, tiny_zoo, fault, store, pictures_seen):
+    class Faulty(nn.Conv2d):
+        def forward(self, pixels):
+            if fault == "memory" and len(pixels) > 1:
+                raise torch.OutOfMemoryError("out of memory")
+            return super().forward(pixels) * torch.nan
+
+    specs = resolve_models(tiny_zoo)
+    broken = from_module(Faulty(3, 4, 3), "broken", mean=(0, 0, 0), std=(1, 1, 1), size=16)
+    if fault == "download":
+        broken = specs[0].model_copy(update={"name": "broken", "identity": "gone", "source": "local-dir:nowhere"})
+    result = recommend(shapes, [broken, *specs], store=store.url)
+    assert {model.name for model in result.models} == {"mobilenet", "resnet"}
+    assert [failure.name for failure in result.failed] == ["broken"]
+    assert {"download": "nowhere", "memory": "out of memory", "nan": "not finite"}[fault] in result.failed[0].reason
+
+    pictures_seen.clear()
+    assert recommend(shapes, [broken, *specs], store=store.url).failed == result.failed
+    assert len(pictures_seen) == 1, "only the failed model is tried again"
+
+
+def test_limits_rule_models_out_and_say_what_that_costs(shapes):
+    free = recommend(shapes, SMALL)
+    limited = recommend(shapes, SMALL, max_parameters=3e6)
+    assert [(model.name, model.chance_best) for model in limited.models] == [("mobilenetv3_small_100.lamb_in1k", 1)]
+    assert {model.over_limit for model in limited.over_limits} == {"11.7M parameters", "5.7M parameters"}
+    assert limited.given_up == pytest.approx(free.best.expected_accuracy - limited.best.expected_accuracy, abs=0.02)
+    assert limited.best.on_front
+
+
+def test_latency_is_measured_and_can_be_limited(shapes, tiny_zoo):
+    latencies = {model.name: model.latency_ms for model in recommend(shapes, tiny_zoo, latency=True).models}
+    limited = recommend(shapes, tiny_zoo, max_latency_ms=min(latencies.values()))
+    assert limited.best.name == min(latencies, key=latencies.get)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"method": "logmee"}, "Did you mean logme"),
+        ({"models": "resnet81"}, "Did you mean"),
+        ({"max_parameters": 1000}, "No model is within the limits"),
+        ({"licences": "mit"}, "licence apache-2.0"),
+        ({"budget": 10}, "--verify"),
+        ({"verify": 1, "output": "."}, "not an empty folder"),
+        ({"objective": "f2"}, "macro_f1"),
+        ({"recipe": "long"}, "recipes.long"),
+        ({"snapshot": 4}, "no snapshot 4"),
+        ({"colour": "red"}, "colour"),
+        ({"data": "missing"}, "does not exist"),
+    ],
+)
+def test_bad_input_is_refused_and_the_store_is_untouched(shapes, tmp_path, arguments, message):
+    with pytest.raises(InputError, match=message):
+        recommend(**{"data": shapes, "store": str(tmp_path / "store"), **arguments})
+    assert not (tmp_path / "store").exists()
+
+
+def test_features_of_any_kind_are_ranked_without_history():
+    random = np.random.default_rng(0)
+    labels = random.choice(["spam", "ham", "eggs"], 900, p=[0.6, 0.3, 0.1])
+    signal = np.stack([labels == name for name in ("spam", "ham", "eggs")], 1)
+    features = {
+        name: signal @ random.normal(size=(3, 40)) * gain + random.normal(size=(900, 40))
+        for name, gain in [("weak", 0.15), ("<b>strong", 1), ("noise", 0)]
+    }
+    result = recommend(Features(features, labels))
+    assert [model.name for model in result.models] == ["<b>strong", "weak", "noise"]
+    assert "&lt;b&gt;strong" in result._repr_html_()
+    assert "<b>" not in result._repr_html_()
+
+    twins = recommend(Features({"b": features["weak"], "a": features["weak"]}, labels))
+    assert twins.tied
+    assert twins.models[0].chance_best == pytest.approx(0.5, abs=0.02)
+    with pytest.raises(InputError, match="899 labels"):
+        recommend(Features(features, labels[1:]))
+
+
+def test_extracted_features_can_be_ranked_with_the_models_history(shapes):
+    assert {model.history for model in recommend(extract_features(shapes, SMALL)).models} == {22}
+
+
+def test_one_candidate_and_no_history_still_give_an_answer(shapes, store):
+    result = recommend(shapes, "mobilenetv3_small_100", store=store.url, starter=False)
+    assert (result.best.chance_best, result.metarank.metric) == (1, None)
+    assert "no history" in " ".join(result.notes)
+
+
+def test_objectives_are_never_mixed_silently(shapes, tiny_zoo):
+    assert recommend(shapes, tiny_zoo, objective="balanced_accuracy").objective == "balanced_accuracy"
+    result = recommend(shapes, tiny_zoo, objective="macro_f1")
+    assert result.objective == "accuracy"
+    assert "too few datasets judged by macro_f1" in " ".join(result.notes)
+
+
+def test_verified_runs_enter_the_history_and_are_shown_as_measured(shapes, tiny_zoo, store, tmp_path):
+    settings = {"store": store.url, "starter": False, "recipe": "quick", "recipes": {"quick": {"steps": 6}}}
+    result = recommend(shapes, tiny_zoo, verify=2, output=tmp_path / "winner", **settings)
+    accuracies = {run.name: run.accuracy for run in result.verification.runs if run.status == "complete"}
+    assert accuracies[result.verification.winner] == max(accuracies.values())
+    assert timm.create_model(f"local-dir:{result.verification.weights}", pretrained=True).num_classes == 3
+
+    history = history_of(store, current_snapshot(store), load_settings(**settings))
+    assert sorted(history.accuracies["accuracy"]) == sorted(accuracies.values())
+    assert status(store).pairs_done == len(accuracies)
+    assert store.list("pictures") == {}
+    again = recommend(shapes, tiny_zoo, **settings)
+    measured = pd.Series({model.name: model.expected_accuracy for model in again.models if model.measured})
+    assert measured.to_dict() == pytest.approx(accuracies, abs=0.01)
+
+
+def test_a_run_that_was_stopped_teaches_nothing(shapes, tiny_zoo, store, tmp_path):
+    result = recommend(shapes, tiny_zoo, verify=2, budget=0.001, output=tmp_path / "winner", store=store.url)
+    assert {run.status for run in result.verification.runs} == {"out of time"}
+    assert not any(model.measured for model in result.models)
+    assert current_snapshot(store).number == 0

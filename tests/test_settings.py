@@ -1,0 +1,46 @@
+import pytest
+
+from metarank_core import InputError
+from metarank_core.settings import Settings, load_settings
+from tests.support import ROOT
+
+
+@pytest.fixture
+def settings_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("METARANK_SETTINGS", str(tmp_path / "metarank.toml"))
+    return tmp_path / "metarank.toml"
+
+
+def test_arguments_beat_the_environment_which_beats_the_file(settings_file, monkeypatch):
+    settings_file.write_text('steps = 1\nworkers = 1\nmodels = ["a"]\nrecipe = "long"\n[recipes.long]\nflip = true')
+    monkeypatch.setenv("METARANK_STEPS", "2")
+    monkeypatch.setenv("METARANK_MODELS", "b, c")
+    settings = load_settings(steps=3, workers=None)
+    assert (settings.steps, settings.models, settings.workers) == (3, ("b", "c"), 1)
+    assert settings.training(100).recipe.flip
+
+
+def test_paths_in_the_file_are_relative_to_it(settings_file, monkeypatch):
+    settings_file.write_text('store = "history"\nmodels = ["resnet18", "zoo.toml"]')
+    monkeypatch.delenv("METARANK_STORE")
+    settings = load_settings()
+    assert settings.store == str(settings_file.with_name("history"))
+    assert settings.models == ("resnet18", str(settings_file.with_name("zoo.toml")))
+
+
+@pytest.mark.parametrize(("text", "message"), [("stor = 'x'", "stor"), ("steps = 0", "steps"), ("steps = ", "TOML")])
+def test_a_mistake_is_named(settings_file, text, message):
+    settings_file.write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_settings()
+
+
+def test_credentials_in_a_store_url_are_refused_and_not_repeated():
+    with pytest.raises(InputError, match="AWS_") as refusal:
+        load_settings(store="s3://key:hunter2@bucket/prefix")
+    assert "hunter2" not in str(refusal.value) + str(refusal.value.__cause__)
+
+
+def test_every_setting_is_documented():
+    manual = (ROOT / "docs" / "settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []

@@ -1,0 +1,75 @@
+import subprocess
+import sys
+
+import pytest
+
+from metarank_core.errors import InputError
+from metarank_core.zoo.describe import describe
+from metarank_core.zoo.entries import ZooEntry
+from metarank_core.zoo.resolve import default_zoo, resolve_models
+
+
+@pytest.mark.parametrize("name", default_zoo())
+def test_the_default_zoo_says_what_timm_says(name):
+    assert describe(ZooEntry(model=name)) == default_zoo()[name].model_copy(update={"learning_rates": ()})
+
+
+def test_no_request_gives_the_nine_and_dinov2_runs_at_224():
+    specs = {spec.architecture: spec for spec in resolve_models()}
+    assert len(specs) == 9
+    assert specs["vit_small_patch14_dinov2"].preprocessing.size == 224
+
+
+def test_a_short_name_gets_its_tag_and_counts_once():
+    assert resolve_models("resnet18, resnet18.a1_in1k") == [default_zoo()["resnet18.a1_in1k"]]
+
+
+def test_a_wildcard_lists_pretrained_weights():
+    names = [spec.name for spec in resolve_models("resnet18.a*")]
+    assert names == ["resnet18.a1_in1k", "resnet18.a2_in1k", "resnet18.a3_in1k"]
+
+
+def test_a_repository_is_pinned_to_its_commit():
+    (spec,) = resolve_models("timm/resnet18.a1_in1k")
+    assert spec.source.startswith("hf-hub:timm/resnet18.a1_in1k@")
+    assert (spec.architecture, spec.parameters) == ("resnet18", 11_689_512)
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ("resnet18,resnett50", "Did you mean resnet50"),
+        ("resnet18.a1_in1", "Did you mean resnet18.a1_in1k"),
+        ("nothing_*", "No pretrained timm model matches"),
+        ("best.pt", "needs its architecture"),
+        ("resnet18=missing.pt", "missing.pt does not exist"),
+        ("../x", "not a timm model folder"),
+        ("missing.toml", "cannot be read"),
+    ],
+)
+def test_a_wrong_name_is_refused_with_its_cause(request_, message):
+    with pytest.raises(InputError, match=message):
+        resolve_models(request_)
+
+
+def test_a_zoo_file_sets_names_and_preprocessing(tmp_path):
+    (tmp_path / "zoo.toml").write_text('models = ["resnet18", {model = "resnet18", size = 96, name = "small"}]')
+    plain, small = resolve_models(str(tmp_path / "zoo.toml"))
+    assert (small.name, small.preprocessing.size) == ("small", 96)
+    assert small.key != plain.key
+    assert small.identity != plain.identity == "resnet18.a1_in1k"
+
+
+def test_a_misspelt_field_of_a_zoo_file_is_named(tmp_path):
+    (tmp_path / "zoo.toml").write_text('models = [{model = "resnet18", sise = 96}]')
+    with pytest.raises(InputError, match="sise"):
+        resolve_models(str(tmp_path / "zoo.toml"))
+
+
+def test_models_that_were_seen_before_need_no_torch():
+    resolve_models("resnet18.a2_in1k")
+    code = (
+        "import sys; from metarank_core.zoo.resolve import resolve_models; "
+        "print(len(resolve_models('default,resnet18.a2_in1k')), 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["10", "False"]
