@@ -19,7 +19,7 @@ _SEPARATORS = "\t;,|"
 _ROWS_SEARCHED_FOR_HEADER = 50
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\r|\n)', re.IGNORECASE)
 # Spreadsheets put a row of units under the header, and one of totals, with some cells empty, at the end.
-_UNIT = re.compile(r"%|\(.*\)|\[.*\]")
+_UNIT = re.compile(r"[%-]|\(.*\)|\[.*\]")
 _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
 # For each decimal mark, the numbers that can be written with it.
 _NUMBER = {

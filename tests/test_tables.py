@@ -28,6 +28,7 @@ def column(values, separator="\t"):
         ",,,\n, Dataset , MODEL,Accuracy ,\n,été, vit ,93.1 %,\n,,,\n,pets,resnet,88%,\n",
         PLAIN.replace("pets", "dataset,model,accuracy\npets"),
         PLAIN.replace("été", ",,(%)\nété") + "Total,,181.1\n",
+        PLAIN.replace("été", ",,-\nété"),
         f"```csv\n{PLAIN}```\n",
     ],
 )
