@@ -7,7 +7,7 @@ from metarank_core.metadb.revision import gathered_results, revised_tables
 from metarank_core.metadb.sealed import write_record
 from metarank_core.metadb.snapshots import DatasetEntry, Snapshot, commit
 from metarank_core.metadb.store import Store
-from metarank_core.metadb.tables import is_whole, read_results
+from metarank_core.metadb.tables import is_whole, read_results, read_tables
 
 
 def gather(store: Store) -> Snapshot:
@@ -15,9 +15,11 @@ def gather(store: Store) -> Snapshot:
 
     def add(current: Snapshot) -> Snapshot:
         results = ungathered_results(store, current)
-        if not results and is_whole(store, current):
+        whole = is_whole(store, current)
+        if whole and not results:
             return current
-        return current.changed("refresh", revised_tables(store, current, current.catalogue.datasets, results))
+        lost = set() if whole else lost_results(store, current)
+        return current.changed("refresh", revised_tables(store, current, current.catalogue.datasets, results, lost))
 
     return commit(store, add)
 
@@ -32,6 +34,13 @@ def ungathered_results(store: Store, snapshot: Snapshot) -> dict[str, Result]:
         if path.endswith(".json") and dataset_of(path) in snapshot.catalogue.datasets
     ]
     return read_results(store, sorted(paths, key=lambda path: (path.rpartition("-")[0], listed[path].modified, path)))
+
+
+def lost_results(store: Store, snapshot: Snapshot) -> set[str]:
+    """Those that are damaged both in themselves and in a table, and so have to be computed again."""
+    held = {name: set(table["result"]) for name, table in read_tables(store, snapshot).items()}
+    rowless = held["results"] - held["scores"] - held["accuracies"] - (held["descriptions"] & held["meta_features"])
+    return rowless - read_results(store, sorted(rowless)).keys()
 
 
 def contribute(store: Store, reason: str, entries: Sequence[DatasetEntry], results: Mapping[str, Result]) -> Snapshot:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from metarank_core.jobs.gathering import ungathered_results
+from metarank_core.jobs.gathering import lost_results, ungathered_results
 from metarank_core.jobs.work import MetricReference, Work
 from metarank_core.metadb.records import weights_path
 from metarank_core.metadb.revision import gathered_results
@@ -35,12 +35,14 @@ def plan_refresh(store: Store, settings: Settings) -> RefreshPlan:
     models = resolve_models(settings.models)
     snapshot = current_snapshot(store)
     wanted = list(_all_work(snapshot.catalogue.active(), models, settings))
-    done = gathered_results(store, snapshot) | set(snapshot.catalogue.excluded)
+    whole = is_whole(store, snapshot)
+    lost = set() if whole else lost_results(store, snapshot)
+    done = (gathered_results(store, snapshot) - lost) | set(snapshot.catalogue.excluded)
     remaining = _remaining(wanted, done)
     waiting = ungathered_results(store, snapshot) if remaining else {}
     remaining = _remaining(remaining, set(waiting))
     pairs = [sum(work.model is not None for work in units) for units in (wanted, remaining)]
-    return RefreshPlan(snapshot, remaining, pairs[0] - pairs[1], stale=bool(waiting) or not is_whole(store, snapshot))
+    return RefreshPlan(snapshot, remaining, pairs[0] - pairs[1], stale=bool(waiting) or not whole)
 
 
 def share_weights(store: Store, work: Sequence[Work]) -> None:

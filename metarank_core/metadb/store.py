@@ -45,12 +45,14 @@ class Store:
         except (ValueError, ImportError) as error:
             raise InputError(f"The store {url} is neither a folder nor a URL that can be opened: {error}") from error
         self.is_local = isinstance(self.filesystem, LocalFileSystem)
+        # s3fs would otherwise ask for each object's size before reading it.
+        self._in_one_request = {"max_concurrency": 1} if "s3" in self.filesystem.protocol else {}
         if self.is_local and Path(self._root).is_file():
             raise InputError(f"The store {url} is a file, not a folder.")
         self._marked = self._check_format()
 
     def read(self, path: str) -> bytes | None:
-        return self._if_present(lambda: self.filesystem.cat_file(self._full(path)))
+        return self._if_present(lambda: self.filesystem.cat_file(self._full(path), **self._in_one_request))
 
     def exists(self, path: str) -> bool:
         return self._if_present(lambda: self.filesystem.info(self._full(path))) is not None
@@ -59,7 +61,10 @@ class Store:
         """Every object below a prefix."""
         found = self._if_present(lambda: self.filesystem.find(self._full(prefix), detail=True)) or {}
         return {
-            path.removeprefix(f"{self._root}/"): Listed(info["size"], _modified(info)) for path, info in found.items()
+            path.removeprefix(f"{self._root}/"): Listed(info["size"], _modified(info))
+            for path, info in found.items()
+            # Some servers go on listing a folder that has been emptied.
+            if info["type"] != "directory"
         }
 
     def write(self, path: str, data: bytes) -> None:
