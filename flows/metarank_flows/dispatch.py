@@ -54,6 +54,8 @@ class Dispatcher:
         self._ended: SimpleQueue[object] = SimpleQueue()
         self._workers: dict[str, dict[str, Any]] = {}
         self._has_gpus = False
+        # Task runs whose worker died, each with the time until which the server may still hear of it.
+        self._lost_runs: dict[uuid.UUID, float] = {}
 
     def run(self, work: Sequence[Work]) -> Iterator[Outcome]:
         """Each unit's outcome, as it ends."""
@@ -61,11 +63,12 @@ class Dispatcher:
         for place, each in enumerate(work):
             self._queue_for(each).append(_Unit(each, place))
         last_busy = time.monotonic()
-        while self._running or self._to_train or self._others:
+        while self._running or self._to_train or self._others or self._lost_runs:
             self._look_at_workers()
             ended = list(self._collect())
             self._fill_idle_workers()
             yield from ended
+            self._close_lost_runs()
             if self._running or ended:
                 last_busy = time.monotonic()
             elif time.monotonic() - last_busy > max(self._settings.outage_seconds, RESTART_SECONDS):
@@ -130,12 +133,18 @@ class Dispatcher:
 
     def _lose(self, unit: _Unit, future: Future[Any]) -> Iterator[Outcome]:
         future.cancel()
-        # Otherwise the UI would show it as running for ever.
-        with suppress(PrefectException, HTTPError), get_client(sync_client=True) as server:
-            run = future.task_run_id  # type: ignore[attr-defined]
-            server.set_task_run_state(run, Crashed(message="Its worker was lost."), force=True)
+        self._lost_runs[future.task_run_id] = time.monotonic() + DELIVERY_SECONDS  # type: ignore[attr-defined]
         unit.lost_workers += 1
         if unit.lost_workers < MOST_LOST_WORKERS:
             self._queue_for(unit.work).append(unit)
         else:
             yield unit.work, f"Its worker died each of the {MOST_LOST_WORKERS} times that it was tried."
+
+    def _close_lost_runs(self) -> None:
+        """Otherwise the UI would show them as running for ever."""
+        for run, deadline in list(self._lost_runs.items()):
+            with suppress(PrefectException, HTTPError), get_client(sync_client=True) as server:
+                server.set_task_run_state(run, Crashed(message="Its worker was lost."), force=True)
+                del self._lost_runs[run]
+            if time.monotonic() > deadline:
+                self._lost_runs.pop(run, None)

@@ -73,6 +73,13 @@ def separate_cluster(folder, workers=2, environment=None):
         yield cluster
 
 
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def finished(store):
     """Each whole result, with the time at which it was written."""
     listed = {path: entry.modified for path, entry in store.list(RESULTS).items() if path.endswith(".json")}

@@ -4,7 +4,6 @@ import ctypes
 import os
 import resource
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -17,8 +16,9 @@ def spread(statistics):
 
 def moody(statistics):
     order = Path(os.environ.get("MOOD_FILE", os.devnull))
-    if statistics.features.shape[1] == RESNET_WIDTH and len(set(statistics.labels)) == 2 and order.read_text():
-        globals()[order.read_text()](order)
+    is_the_pair = statistics.features.shape[1] == RESNET_WIDTH and len(set(statistics.labels)) == 2
+    if is_the_pair and (misbehave := globals().get(order.read_text())):
+        misbehave(order)
     return spread(statistics)
 
 
@@ -42,13 +42,15 @@ def kill_worker(order):
     hang(order)
 
 
-def kill_worker_once_while_fine_tuning(order):
-    def after_a_step(frame, event, value):
-        if event == "return" and frame.f_code.co_name == "run_step":
-            order.write_text("")
-            kill_worker(order)
+def stall(order):
+    order.write_text(f"stalled {os.getpid()}")
+    hang(order)
 
-    sys.setprofile(after_a_step)
+
+def stall_while_fine_tuning(order):
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    register_optimizer_step_post_hook(lambda *_: stall(order))
 
 
 def fill_disk(order=None):
