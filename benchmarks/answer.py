@@ -47,7 +47,8 @@ def suite(folder: Path, scratch: Path, usual_on: str | None) -> None:
         ours, usual = first_answer(archive, scratch), measured.get(name) or float(np.polyval(line, pictures[name]))
         times.append((ours, usual))
         print(
-            f"{name}: {ours:.1f} s against {usual:.0f} s{'' if name in measured else ' (from the line)'}, {usual / ours:.1f}x"
+            f"{name}: {ours:.1f} s against {usual:.0f} s, {usual / ours:.1f}x",
+            "" if name in measured else "(from the line)",
         )
     ours, usual = np.mean(times, axis=0)
     ratios = [usual / ours for ours, usual in times]
@@ -79,9 +80,7 @@ def scale(scratch: Path) -> None:
     small, large = generated(scratch, 1_000, 10), generated(scratch, 100_000, 1_000)
     few, many = first_answer(small, scratch), first_answer(large, scratch, "--store", scratch / "large")
     again = seconds(*COMMAND, "recommend", large, "--store", scratch / "large")
-    print(
-        f"1,000 pictures: {few:.1f} s; 100,000 in 1,000 classes: {many:.1f} s, {many / few:.2f}x; repeated {again:.1f} s"
-    )
+    print(f"1,000 pictures: {few:.1f} s; 100,000: {many:.1f} s, {many / few:.2f}x; repeated {again:.1f} s")
     # One network at 150 sizes stands in for 150 models, so that this times MetaRank's part and no downloads.
     entries = (f'{{model = "mobilenetv3_small_100", size = {size}, name = "m{size}"}}' for size in range(32, 182))
     (scratch / "zoo.toml").write_text(f"models = [{', '.join(entries)}]")

@@ -47,9 +47,7 @@ def finetuning(data: Path, steps: int) -> None:
             tuning, ticks = Tuning(spec, splits, training, "auto"), []
             tuning.advance(steps + 1, after_step=lambda ticks=ticks: ticks.append(time.perf_counter()))
             rates[name] = steps * len(tuning.runs) * usual.BATCH / (time.perf_counter() - ticks[0])
-            print(
-                f"{name}: {rates[name]:.1f} against {baselines[name]:.1f} a second, {rates[name] / baselines[name]:.1f}x"
-            )
+            print(f"{name}: {rates[name]:.1f} against {baselines[name]:.1f}, {rates[name] / baselines[name]:.1f}x")
     print(f"Geometric mean: {statistics.geometric_mean(rates[name] / baselines[name] for name in rates):.1f}x")
     for side, speeds in (("MetaRank", rates), ("the usual loop", baselines)):
         minutes = sum(2 * FEWEST_STEPS * usual.BATCH / speed for speed in speeds.values()) / 60

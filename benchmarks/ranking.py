@@ -3,7 +3,6 @@
     python -m benchmarks.ranking SHARED_PATH
 
 SHARED_PATH/published holds accuracies.csv, scores.csv and datasets.csv, each with a `zoo` column.
-SHARED_PATH/suite/SOURCES.csv gives the number of training pictures of each of the starter's datasets.
 """
 
 import argparse
@@ -33,18 +32,6 @@ UNTOUCHED_ZOOS = (
     "spider_multisource",
 )
 DOMINANT_MODELS = "dinov2|convnext"
-# Feature extraction on one two-core CPU, by the start of the model's name.
-MILLISECONDS_PER_PICTURE = {
-    "convnext_tiny": 17,
-    "densenet121": 11,
-    "efficientnet_b0": 6,
-    "mobilenetv3_small": 2,
-    "resnet18": 7,
-    "resnet34": 9,
-    "resnet50": 13,
-    "vit_small_patch14_dinov2": 27,
-    "vit_tiny": 7,
-}
 
 
 def published_history(folder: Path, zoo: str) -> History:
@@ -95,17 +82,7 @@ def lead(result: Backtest, method: str, rival: str) -> tuple[float, float | None
     return mean_and_error(np.array([one.tau[method] - one.tau[rival] for one in result.datasets]))
 
 
-def extraction_seconds(samples: Mapping[str, int], pictures: float) -> float:
-    costs = MILLISECONDS_PER_PICTURE.items()
-    return sum(
-        min(size, pictures) * cost / 1000
-        for model, size in samples.items()
-        for start, cost in costs
-        if model.startswith(start)
-    )
-
-
-def report_suite(sources: Path) -> None:
+def report_suite() -> None:
     history = starter_history()
     result = backtest(history)
     show("The suite", {name: row_of(one) for name, one in result.methods.items()})
@@ -123,11 +100,6 @@ def report_suite(sources: Path) -> None:
             for name, curve in result.curves.items()
         },
     )
-    pictures = pd.read_csv(sources).set_index("name")["train"]
-    seconds = [extraction_seconds(one.samples, pictures[one.name]) for one in result.datasets]
-    longest = max(extraction_seconds(one.samples, np.inf) for one in result.datasets)
-    print(f"\nExtraction: {np.mean(seconds):.1f} s on average, and {longest:.1f} s at most on a huge dataset")
-
     means = utilities(history).pivot_table(index="metric", columns="sample", values="utility")
     show("Mean utility by sample size", means.map(figure).to_dict("index"))
     modest = backtest(without_dominant_models(history), quick=True)
@@ -159,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("shared", type=Path, metavar="SHARED_PATH")
     shared = parser.parse_args().shared
-    report_suite(shared / "suite" / "SOURCES.csv")
+    report_suite()
     report_zoos("Published zoos used in development", shared / "published", DEVELOPMENT_ZOOS)
     report_zoos("Published zoos not used in development", shared / "published", UNTOUCHED_ZOOS)
 

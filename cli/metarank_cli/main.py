@@ -49,6 +49,8 @@ def _describe(
 
 
 def main() -> None:
+    # A name that the terminal's encoding lacks is shown escaped.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="metarank")
     except (InputError, OSError) as error:

@@ -10,7 +10,7 @@ from metarank_core.datasets.dataset import Dataset, Listing, ReadOptions, Skippe
 from metarank_core.datasets.label_tables import likely_tables, read_label_tables
 from metarank_core.datasets.picture_files import choose_pictures
 from metarank_core.datasets.sources import LocalFolder, RemoteFolder, Source
-from metarank_core.errors import InputError
+from metarank_core.errors import InputError, cause_of
 
 _CONTAINER_SUFFIX = re.compile(r"(?<=.)\.(zip|tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|parquet)$", re.IGNORECASE)
 
@@ -68,6 +68,10 @@ def _locate(location: str) -> tuple[Source, str, bool]:
         raise InputError(f"{location} does not exist. Check the path.") from error
     except PermissionError as error:
         raise InputError(f"{location} may not be read. Check its permissions or your credentials.") from error
+    except (InputError, OSError):
+        raise
+    except Exception as error:  # a cloud library's own, such as for missing credentials
+        raise ConnectionError(f"{location} cannot be reached: {cause_of(error)}") from error
 
 
 def _list_dataset(source: Source, name: str, options: ReadOptions) -> Dataset:

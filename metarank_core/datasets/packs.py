@@ -24,7 +24,7 @@ _MAGIC = b"MRPACK01"
 _FOOTER = struct.Struct(f"<Q{KEY_LENGTH}s{len(_MAGIC)}s")
 
 
-class DamagedPack(Exception):
+class DamagedPack(OSError):
     """A pack differs from what was written."""
 
 

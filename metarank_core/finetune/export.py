@@ -1,5 +1,6 @@
 """Save fine-tuned weights where timm can load them."""
 
+import inspect
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,9 +25,13 @@ def export_weights(learner: Learner, classes: Sequence[str], folder: Path) -> No
         for name, value in network.state_dict().items()
     }
     original = getattr(network, "pretrained_cfg", {})
+    arguments: dict[str, object] = {"img_size": preprocessing.size} if original.get("fixed_input_size") else {}
+    if "distillation" in inspect.signature(network.reset_classifier).parameters:
+        arguments["distillation"] = False  # the new head is a single one
     config = {
         "architecture": spec.architecture,
         "num_classes": len(classes),
+        "model_args": arguments,
         "label_names": list(classes),
         "pretrained_cfg": {
             **{key: original[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in original},
@@ -37,8 +42,6 @@ def export_weights(learner: Learner, classes: Sequence[str], folder: Path) -> No
             **preprocessing.model_dump(include={"interpolation", "mean", "std"}),
         },
     }
-    if original.get("fixed_input_size"):
-        config["model_args"] = {"img_size": preprocessing.size}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

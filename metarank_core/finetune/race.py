@@ -137,7 +137,7 @@ class Race:
     def _drop(self, tuning: Tuning, status: Status, reason: str) -> Finish:
         self._field.remove(tuning)
         finish = Finish(tuning.spec, status, tuning.done, reason)
-        tuning.runs = []
+        tuning.release()
         return finish
 
 

@@ -80,6 +80,10 @@ class Tuning:
             seconds=self.seconds,
         )
 
+    def release(self) -> None:
+        """Give up the networks and their memory."""
+        self.runs, self._learners = [], Learners()
+
     def _start(self, rates: tuple[float, ...], steps: int) -> list[Run]:
         recipe, classes = self.training.recipe, len(self.classes)
         learners = self._learners.get(len(rates), self.spec, classes, recipe, self._precision)

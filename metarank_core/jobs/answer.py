@@ -1,14 +1,17 @@
 """A recommendation, as Python returns it and `--json` prints it. Accuracies are in percent."""
 
 import html
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from metarank_core.recipe import Objective
 
 if TYPE_CHECKING:
     from metarank_core.datasets.health import Inspection
+
+# A file's name need not be valid Unicode, but JSON must be.
+PathText = Annotated[str, BeforeValidator(lambda path: path.encode(errors="backslashreplace").decode())]
 
 
 class Part(BaseModel):
@@ -66,7 +69,7 @@ class Failure(Part):
 
 
 class SkippedFile(Part):
-    path: str
+    path: PathText
     reason: str
 
 
@@ -80,9 +83,9 @@ class Health(Part):
     skipped: list[SkippedFile] = []
     warnings: list[str] = []
     # Groups of paths: copies within a split, across splits, and across labels.
-    duplicates: list[tuple[str, ...]] = []
-    leaks: list[tuple[str, ...]] = []
-    conflicts: list[tuple[str, ...]] = []
+    duplicates: list[tuple[PathText, ...]] = []
+    leaks: list[tuple[PathText, ...]] = []
+    conflicts: list[tuple[PathText, ...]] = []
 
     @classmethod
     def of(cls, inspection: "Inspection") -> Self:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from metarank_core.datasets.names import clean, loosely
 from metarank_core.errors import InputError
 from metarank_core.jobs.gathering import contribute
 from metarank_core.keys import content_key
@@ -52,12 +53,13 @@ def import_results(
     if scores:
         table = _read(scores, ("dataset", "model", "metric", "score"), where or {})
         keys = zip(*(_names(table, column) for column in ("dataset", "model", "metric")), strict=True)
-        scored = _by_key(table, ((*key[:2], key[2].lower()) for key in keys), table.numbers("score"), notes)
-        _check_overlap(table, {key[0] for key in scored}, names, notes)
+        scored = _by_key(table, ((*key[:2], loosely(key[2])) for key in keys), table.numbers("score"), notes)
+        _check_overlap(table, "datasets", {key[0] for key in scored}, names, notes)
+        _check_overlap(table, "models", {key[1] for key in scored}, models, notes)
     if datasets:
         table = _read(datasets, ("dataset",), where or {})
         described = _meta_features(table)
-        _check_overlap(table, set(_names(table, "dataset")), names, notes)
+        _check_overlap(table, "datasets", set(_names(table, "dataset")), names, notes)
 
     rows: dict[str, list[ImportedAccuracy]] = defaultdict(list)
     for (name, model, recipe), accuracy in sorted(outcomes.items()):
@@ -109,12 +111,12 @@ def _read(path: Path, columns: tuple[str, ...], where: Mapping[str, str], *, str
 
 
 def _names(table: Table, column: str) -> list[str]:
-    names = table.texts(column)
+    names = [clean(text) for text in table.texts(column)]
     if "" in names:
         raise InputError(f"{table.name}, line {table.rows[names.index('')].line} has no {column}.")
     spellings: dict[str, str] = {}
     for row, name in zip(table.rows, names, strict=True):
-        if (first := spellings.setdefault(name.casefold(), name)) != name and column != "metric":
+        if (first := spellings.setdefault(loosely(name), name)) != name and column != "metric":
             raise InputError(
                 f"{table.name}, line {row.line} has {name!r} and an earlier line {first!r}. Use one spelling."
             )
@@ -176,7 +178,7 @@ def _meta_features(table: Table) -> dict[tuple[str, str], float]:
     names = _names(table, "dataset")
     features: dict[tuple[str, str], float] = {}
     for column in (column for column in table.columns if column != "dataset"):
-        texts = [None if text.casefold() in GAPS else text.casefold() for text in table.texts(column)]
+        texts = [None if text.casefold() in GAPS else loosely(text) for text in table.texts(column)]
         written = set(filter(None, texts))
         by_feature: dict[str, list[float | None]] = {}
         if written <= TRUTHS.keys():
@@ -192,8 +194,8 @@ def _meta_features(table: Table) -> dict[tuple[str, str], float]:
     return features
 
 
-def _check_overlap(table: Table, its: set[str], known: set[str], notes: list[str]) -> None:
+def _check_overlap(table: Table, kind: str, its: set[str], known: set[str], notes: list[str]) -> None:
     if not its & known:
-        raise InputError(f"{table.name} names none of the datasets that have accuracies, such as {min(known)!r}.")
+        raise InputError(f"{table.name} names none of the {kind} that have accuracies, such as {min(known)!r}.")
     if strangers := sorted(its - known):
-        notes.append(f"{table.name}: datasets without accuracies were left out: {', '.join(strangers[:10])}.")
+        notes.append(f"{table.name}: {kind} without accuracies count for nothing: {', '.join(strangers[:10])}.")

@@ -15,6 +15,7 @@ from metarank_core.zoo.entries import HUB_PREFIX, LOCAL_PREFIX, ZooEntry
 from metarank_core.zoo.loading import Network, skeleton
 from metarank_core.zoo.spec import ModelSpec, Preprocessing
 
+LARGEST_DEFAULT_SIZE = 224
 # What a timm tag says of the pretraining data, from the largest source down.
 PRETRAINING = {
     "self-supervised": r"lvd\d|dino|mae|mim",
@@ -43,13 +44,12 @@ def describe(entry: ZooEntry) -> ModelSpec:
     if source.startswith(LOCAL_PREFIX):
         # Reduced to architecture and weights, which can be copied to a worker.
         source = config["architecture"]
+    stated = entry.model_dump(include={"size", "mean", "std"}, exclude_none=True)
     return spec_of(
         native,
         name=entry.name or (Path(checkpoint).stem if checkpoint else entry.model if ":" in source else source),
         source=source,
-        preprocessing=Preprocessing.from_timm(
-            {**config, **entry.model_dump(include={"mean", "std"}, exclude_none=True)}, entry.size
-        ),
+        preprocessing=_published_preprocessing(native).model_copy(update=stated),
         licence=entry.licence or ("private" if checkpoint else config.get("license") or "unknown"),
         learning_rates=entry.learning_rates,
         weights=file_digest(Path(checkpoint)) if checkpoint else None,
@@ -63,17 +63,24 @@ def spec_of(network: Network, **fields: Any) -> ModelSpec:
     architecture = config.get("architecture", "custom")
     source, weights, preprocessing = fields["source"], fields["weights"], fields["preprocessing"]
     origin = "" if weights else f"{source}.{config.get('tag', '')}"
-    as_published = not weights and preprocessing == Preprocessing.from_timm(config)
+    as_published = not weights and preprocessing == _published_preprocessing(network)
+    variant = content_key(weights or source, preprocessing.model_dump())[:12]
     return ModelSpec(
-        identity=source
-        if as_published
-        else f"{architecture}@{content_key(weights or source, preprocessing.model_dump())[:12]}",
+        identity=source if as_published else f"{architecture}@{variant}",
         architecture=architecture,
         family=type(network).__module__.rpartition(".")[2] if config else "custom",
         pretraining=next((kind for kind, words in PRETRAINING.items() if re.search(words, origin)), "unknown"),
         parameters=sum(parameter.numel() for parameter in network.parameters()),
         **fields,
     )
+
+
+def _published_preprocessing(network: Network) -> Preprocessing:
+    """At the native size, up to a limit. timm can shrink a position embedding, but not every kind of window."""
+    config = network.pretrained_cfg
+    size = config["input_size"][-1]
+    can_shrink = not config.get("fixed_input_size") or getattr(network, "pos_embed", None) is not None
+    return Preprocessing.from_timm(config, min(size, LARGEST_DEFAULT_SIZE) if can_shrink else size)
 
 
 def _full_source(entry: ZooEntry) -> str:

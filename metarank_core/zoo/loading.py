@@ -26,7 +26,7 @@ def load_network(spec: ModelSpec) -> Network:
     overlay: dict[str, Any] = {}
     if spec.checkpoint:
         weights, classes = fit_to(skeleton(spec.source, size), read_checkpoint(Path(spec.checkpoint)), spec.name)
-        overlay = {"state_dict": weights, "num_classes": classes, "custom_load": False}
+        overlay = {"state_dict": weights, "num_classes": classes, "label_offset": 0, "custom_load": False}
     elif cached := _cached_weights(spec.source):
         overlay = {"file": cached, "custom_load": False}
     with _WithoutRandomWeights():

@@ -12,6 +12,8 @@ from metarank_core.keys import KEY_LENGTH
 from metarank_core.zoo.describe import spec_of
 from metarank_core.zoo.spec import ModelSpec, Preprocessing
 
+USUAL_VIEW = {"input_size": (3, 224, 224), "crop_pct": 0.875, "crop_mode": "center", "interpolation": "bicubic"}
+
 
 def from_module(
     module: nn.Module,
@@ -35,14 +37,9 @@ def from_module(
             f"This {type(module).__name__} does not say how its input is normalised, and wrong features look just "
             "like right ones. Pass metarank_core.from_module(module, mean=..., std=...)."
         )
-    usual = {
-        "input_size": (3, 224, 224),
-        "crop_pct": 0.875,
-        "crop_mode": "center",
-        "interpolation": "bicubic",
-    }
-    fixed_size = getattr(getattr(module, "patch_embed", None), "img_size", None)
-    preprocessing = Preprocessing.from_timm({**(config or usual), **stated}, size or (fixed_size and fixed_size[0]))
+    view = {**(config or USUAL_VIEW), **stated}
+    built_for = getattr(getattr(module, "patch_embed", None), "img_size", None) or view["input_size"]
+    preprocessing = Preprocessing.from_timm(view, size or built_for[-1])
     network = module if config else PlainNetwork(module, preprocessing.size)
     source = config["architecture"] if config else type(module).__name__
     return spec_of(

@@ -6,8 +6,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from metarank_core.keys import content_key
 
-LARGEST_DEFAULT_SIZE = 224
-
 
 class Preprocessing(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -20,9 +18,9 @@ class Preprocessing(BaseModel):
     std: tuple[float, ...]
 
     @classmethod
-    def from_timm(cls, config: dict[str, Any], size: int | None = None) -> Self:
+    def from_timm(cls, config: dict[str, Any], size: int) -> Self:
         return cls(
-            size=size or min(config["input_size"][-1], LARGEST_DEFAULT_SIZE),
+            size=size,
             crop=config["crop_pct"],
             squash=config["crop_mode"] == "squash",
             interpolation=config["interpolation"],

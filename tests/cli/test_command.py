@@ -106,7 +106,8 @@ def test_a_mistake_exits_with_2_and_writes_nothing(run, store, arguments, messag
 
 def test_names_stay_text_everywhere(run, tmp_path, store):
     data = write_shapes(tmp_path / "<script>", classes=HOSTILE)
-    (data / "train" / "=1+1" / "<script>.png").write_bytes(b"")
+    for name in ("<script>.png", os.fsdecode(b"latin-\xe9.png")):
+        (data / "train" / "=1+1" / name).write_bytes(b"")
     (tmp_path / "zoo.toml").write_text(TINY_ZOO.replace('"mobilenet"', '"<script>"').replace('"resnet"', '"../x"'))
     page = tmp_path / "report.html"
     screen = run("recommend", data, "--models", tmp_path / "zoo.toml", "--report", page) + run("inspect", data)

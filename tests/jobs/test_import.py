@@ -59,6 +59,7 @@ def test_units_are_decided_for_the_whole_table(imported):
         (["dataset,model,top1\npets,big,93\n"], "no column 'accuracy'"),
         (["dataset,model,accuracy\n"], "no rows"),
         ([CLEAN, "dataset,model,metric,score\nbirds,big,logme,1\n"], "names none of the datasets"),
+        ([CLEAN, "dataset,model,metric,score\npets,Big,logme,1\n"], "names none of the models"),
         ([CLEAN, None, "dataset,classes\npets,37\ncars,many\nbirds,20\n"], "line 3.*not a number"),
     ],
 )
@@ -70,7 +71,7 @@ def test_an_ambiguous_table_is_refused_with_its_row(imported, store, tables, mes
 
 def test_scores_and_meta_features_come_along_and_stay_distinct_from_ours(imported):
     scores = "dataset,model,metric,score\npets,big,LogME,0.9\npets,small,LogME,-0.2\n"
-    datasets = "dataset,Train Size,domain,fine_grained\npets,3680,animals,yes\ncars,,objects,no\n"
+    datasets = "dataset,Train Size,domain,fine_grained\npets,3680,animals,yes\ncars,,Objects.,no\n"
     history = imported(CLEAN, scores, datasets)
     assert history.scores[["model", "metric", "score"]].values.tolist() == [
         ["big", "logme", 0.9],

@@ -2,10 +2,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from metarank_core.errors import InputError
 from metarank_core.zoo.describe import describe
 from metarank_core.zoo.entries import ZooEntry
+from metarank_core.zoo.loading import skeleton
 from metarank_core.zoo.resolve import default_zoo, resolve_models
 
 
@@ -73,3 +75,18 @@ def test_models_that_were_seen_before_need_no_torch():
         "print(len(resolve_models('default,resnet18.a2_in1k')), 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["10", "False"]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("convnext_tiny.fb_in22k_ft_in1k_384", 224),
+        ("vit_tiny_patch16_384", 224),
+        ("swinv2_tiny_window8_256", 256),
+        ("resnet18.a3_in1k", 160),
+    ],
+)
+def test_a_model_runs_at_its_native_size_up_to_224_if_it_can(name, size):
+    (spec,) = resolve_models(name)
+    assert spec.preprocessing.size == size
+    assert skeleton(spec.source, size)(torch.zeros(1, 3, size, size, device="meta")).shape == (1, 1000)
