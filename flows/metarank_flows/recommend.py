@@ -1,10 +1,12 @@
 """The recommend flow: store the answer for a registered dataset, and show it."""
 
 import uuid
+from contextlib import nullcontext
 from typing import Any
 
 from prefect import State, flow
 from prefect.states import Completed, Failed
+from prefect_dask.client import PrefectDaskClient
 
 from metarank_core.errors import InputError
 from metarank_core.jobs.answer import Recommendation
@@ -33,15 +35,18 @@ def recommend(dataset: str, store: str | None = None) -> State[Any]:
     duty = answer_duty(entry)
     if duty.is_over(opened):
         return Completed(name="Skipped", message="This version has its answer, or its explanation, already.")
-    try:
-        with attempt(opened, duty):
-            question = Question(settings=settings, dataset=entry, models=shared_models(opened, settings))
-            result = Recommendation.model_validate_json(_ask(question))
-            is_first = store_answer(opened, entry, result)
-    except InputError as error:
-        return refusal(opened, duty, error)
-    except Setback as setback:
-        return Failed(message=str(setback))
+    # Joined first: a cluster that is down is not the dataset's fault, and uses up none of its attempts.
+    with joined(settings.scheduler) if settings.scheduler else nullcontext() as client:
+        try:
+            with attempt(opened, duty):
+                question = Question(settings=settings, dataset=entry, models=shared_models(opened, settings))
+                answer = _ask_cluster(client, question) if client else rank_models(question)
+                result = Recommendation.model_validate_json(answer)
+                is_first = store_answer(opened, entry, result)
+        except InputError as error:
+            return refusal(opened, duty, error)
+        except Setback as setback:
+            return Failed(message=str(setback))
     if not is_first:
         return Completed(name="Skipped", message="Another run answered first.")
     _publish_ranking(result, opened.url_of(duty.outcome_path))
@@ -55,15 +60,12 @@ def refusal(store: Store, duty: Duty, error: InputError) -> State[Any]:
     return Failed(name="Refused", message=str(error))
 
 
-def _ask(question: Question) -> str:
-    if not question.settings.scheduler:
-        return rank_models(question)
-    with joined(question.settings.scheduler) as client:
-        workers = client.scheduler_info(n_workers=-1)["workers"]
-        # Preferred rather than reserved, which would keep the GPU from fine-tuning until a hang timed out.
-        preferred = [address for address, worker in workers.items() if GPU in worker["resources"]] or list(workers)
-        placement = {"workers": preferred, "allow_other_workers": True, "priority": PRIORITY}
-        return client.submit(rank_models, question, True, key=f"rank-{uuid.uuid4().hex}", **placement).result()
+def _ask_cluster(client: PrefectDaskClient, question: Question) -> str:
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    # Preferred rather than reserved, which would keep the GPU from fine-tuning until a hang timed out.
+    preferred = [address for address, worker in workers.items() if GPU in worker["resources"]] or list(workers)
+    placement = {"workers": preferred, "allow_other_workers": True, "priority": PRIORITY}
+    return client.submit(rank_models, question, True, key=f"rank-{uuid.uuid4().hex}", **placement).result()
 
 
 def _publish_ranking(result: Recommendation, location: str) -> None:

@@ -1,6 +1,7 @@
 """A dataset that crashes or hangs its process, and work that must not be announced twice."""
 
 import signal
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import psutil
@@ -79,7 +80,7 @@ def unanswered(*names):
 
 
 def test_work_is_announced_unless_it_just_was_or_a_live_run_has_it(store, server):
-    long_ago = Running().model_copy(update={"timestamp": Running().timestamp.replace(year=2020)})
+    long_ago = Running().model_copy(update={"timestamp": datetime(2020, 1, 1, tzinfo=UTC)})
     for name, state in {"queued": Scheduled(), "running": Running(), "abandoned": long_ago}.items():
         server.runs.append(SimpleNamespace(parameters={"dataset": name, "store": None}, state=state))
     announcer = watch.Announcer(store, load_settings())
