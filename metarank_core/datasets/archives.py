@@ -46,7 +46,9 @@ def open_archive(file: IO[bytes], name: str, whole: Entry, *, remote: bool) -> S
                     file.close()
                     file = copy
                 source = TarArchive(file, name, whole)
-        except (*_DAMAGE, NotImplementedError, UnicodeDecodeError) as error:
+        except InputError:
+            raise
+        except (*_DAMAGE, NotImplementedError, ValueError) as error:
             raise InputError(f"{name} is cut short or damaged ({error}). Copy or download it again.") from error
         on_failure.pop_all()
     return source

@@ -1,0 +1,27 @@
+import shutil
+
+import fsspec
+import pytest
+
+from metarank_core import InputError
+from metarank_core.datasets import open_dataset
+from metarank_core.datasets.packs import split_key
+
+
+def keys(location):
+    with open_dataset(location) as dataset:
+        return {split: split_key(dataset, split) for split in dataset.splits}
+
+
+@pytest.mark.parametrize("container", ["folder", "zip", "gztar"])
+def test_a_dataset_on_s3_has_the_key_of_the_local_one(s3_url, shapes, tmp_path, container):
+    local = shapes if container == "folder" else shutil.make_archive(tmp_path / "shapes", container, shapes)
+    fsspec.filesystem("s3").put(str(local), f"{s3_url}/upload", recursive=True)
+    assert keys(f"{s3_url}/upload") == keys(shapes)
+
+
+@pytest.mark.parametrize(("name", "message"), [("cut.zip", "cut short"), ("missing.zip", "does not exist")])
+def test_a_bad_object_is_refused_with_its_cause(s3_url, name, message):
+    fsspec.filesystem("s3").pipe_file(f"{s3_url}/cut.zip", b"PK\x03\x04 and no")
+    with pytest.raises(InputError, match=message):
+        open_dataset(f"{s3_url}/{name}")
