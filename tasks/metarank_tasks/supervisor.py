@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 from distributed.system import MEMORY_LIMIT
 
 from metarank_core.jobs.work import Work, WorkReport
