@@ -1,9 +1,9 @@
 """Pictures a second through the nine default models, beside the usual way.
 
-    python -m benchmarks.networks DATASET.zip extraction [--pictures 160]
+    python -m benchmarks.networks DATASET.zip extraction
     python -m benchmarks.networks DATASET.zip finetuning [--steps 3]
 
-On a GPU, give --pictures the whole split and --steps 150.
+On a GPU, give --steps 150.
 """
 
 import argparse
@@ -24,12 +24,13 @@ from metarank_core.recipe import FEWEST_STEPS, Recipe, Training
 from metarank_core.zoo.resolve import default_zoo
 
 
-def extraction(data: Path, pictures: int) -> None:
+def extraction(data: Path) -> None:
     """Both sides include loading the models and decoding the pictures."""
     began = time.perf_counter()
     expected = {name: usual.features_of(name, data)[0] for name in default_zoo()}
     middle = time.perf_counter()
     features = extract_features(data, "default").features
+    pictures = len(next(iter(features.values())))
     theirs, ours = pictures / (middle - began), pictures / (time.perf_counter() - middle)
     for name, rows in features.items():
         cosines = torch.cosine_similarity(torch.tensor(rows), torch.tensor(expected[name]))
@@ -58,12 +59,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("part", choices=["extraction", "finetuning"])
-    parser.add_argument("--pictures", type=int, default=160)
     parser.add_argument("--steps", type=int, default=3)
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if asked.part == "extraction":
-            extraction(unpacked(asked.dataset, Path(scratch), asked.pictures), asked.pictures)
+            extraction(unpacked(asked.dataset, Path(scratch)))
         else:
             finetuning(unpacked(asked.dataset, Path(scratch)), asked.steps)
 

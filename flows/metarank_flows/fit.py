@@ -10,7 +10,7 @@ from metarank_flows.summaries import FitSummary
 from metarank_tasks.history import fit_selector, quick_backtest
 
 
-@flow(name="fit", persist_result=False)
+@flow(name="fit", flow_run_name="fit the selector", persist_result=False)
 def fit(store: str | None = None, starter: bool | None = None) -> FitSummary:
     """Store the selector that recommendations use. What is not given comes from the settings."""
     settings = current_caller().settings_with(store=store, starter=starter)

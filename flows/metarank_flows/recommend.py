@@ -10,10 +10,12 @@ from prefect_dask.client import PrefectDaskClient
 
 from metarank_core.errors import InputError
 from metarank_core.jobs.answer import Recommendation
-from metarank_core.jobs.arrivals import answer_duty, shared_models, store_answer
+from metarank_core.jobs.arrivals import answer_duty, store_answer
 from metarank_core.jobs.attempts import Duty, Setback, attempt
+from metarank_core.jobs.weights import share_weights
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store
+from metarank_core.zoo.resolve import resolve_models
 from metarank_flows.caller import current_caller
 from metarank_flows.cluster import GPU, joined
 from metarank_flows.markdown import artifact_key, publish, table, text
@@ -39,7 +41,9 @@ def recommend(dataset: str, store: str | None = None) -> State[Any]:
     with joined(settings.scheduler) if settings.scheduler else nullcontext() as client:
         try:
             with attempt(opened, duty):
-                question = Question(settings=settings, dataset=entry, models=shared_models(opened, settings))
+                models = resolve_models(settings.models)
+                share_weights(opened, models)
+                question = Question(settings=settings, dataset=entry, models=models)
                 answer = _ask_cluster(client, question) if client else rank_models(question)
                 result = Recommendation.model_validate_json(answer)
                 is_first = store_answer(opened, entry, result)

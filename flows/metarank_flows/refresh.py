@@ -9,7 +9,8 @@ from prefect import State, flow
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.states import Failed
 
-from metarank_core.jobs.planning import RefreshPlan, plan_refresh, share_weights
+from metarank_core.jobs.planning import RefreshPlan, plan_refresh
+from metarank_core.jobs.weights import share_weights
 from metarank_core.jobs.work import report_on
 from metarank_core.metadb.records import Failure
 from metarank_core.metadb.store import FORMAT_PATH, Store, StoreError
@@ -28,7 +29,7 @@ PROGRESS_SECONDS = 5
 SNAPSHOT_SECONDS = 30 * 60
 
 
-@flow(name="refresh", persist_result=False)
+@flow(name="refresh", flow_run_name="refresh the history", persist_result=False)
 def refresh(
     store: str | None = None,
     models: list[str] | None = None,
@@ -75,7 +76,7 @@ class _Refresh:
         total, shown_at = len(self._plan.work), time.monotonic()
         progress(STAGE, 0, total)
         bar: Any = create_progress_artifact(0, key="progress", description=f"0 of {total:,} units")
-        share_weights(self._store, self._plan.work)
+        share_weights(self._store, (work.model for work in self._plan.work if work.model))
         with ExitStack() as stack:
             address = self._settings.scheduler or stack.enter_context(local_cluster(self._settings.workers))
             dispatcher = Dispatcher(stack.enter_context(joined(address)), self._settings)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from metarank_core.features.device import best_device, uses_bfloat16
+from metarank_core.features.device import best_device, is_mobile, prefer_plain_attention, uses_bfloat16
 from metarank_core.features.folding import folding_batch_norms
+from metarank_core.features.memory import reusing_memory
 from metarank_core.features.outputs import Outputs
 from metarank_core.features.pixels import Normalise, stack_crops
 from metarank_core.settings import Precision
@@ -40,7 +41,7 @@ class Extractor:
         size = BATCH_SIZES[self._device.type]
         parts = [images[start : start + size] for start in range(0, len(images), size)]
         batches = []
-        with _one_batch_per_core(self._device) as threads:
+        with reusing_memory(), _one_batch_per_core(self._device) as threads:
             for batch in threads.map(partial(self._run, self._network), parts):
                 batches.append(batch)
                 if advance:
@@ -53,12 +54,12 @@ class Extractor:
     def _fastest_faithful_network(self, trial: Sequence[Image.Image]) -> Network:
         """Fold the norms and lower the precision, unless that changes the features of the trial pictures."""
         network = self._load()
-        with folding_batch_norms(network) as folded:
+        fragile = self._precision == "auto" and is_mobile(network)
+        with folding_batch_norms(network):
             exact = self._run(network, trial)
-        # Depthwise convolutions under batch norm (MobileNet, EfficientNet) lose accuracy in bfloat16 and gain little.
-        fragile = self._precision == "auto" and any(layer.groups == layer.in_channels for layer in folded)
         if uses_bfloat16(self._precision, self._device) and not fragile:
             _lower_to_bfloat16(network)
+            prefer_plain_attention(network, self.spec.preprocessing.size, self._device)
         with suppress(RuntimeError):  # an operation that has no bfloat16 form
             if _least_cosine(exact, self._run(network, trial)) >= LEAST_COSINE:
                 return network

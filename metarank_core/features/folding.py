@@ -11,8 +11,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 
 @contextmanager
-def folding_batch_norms(network: nn.Module) -> Iterator[list[nn.Conv2d]]:
-    """Fold, in place, each norm that takes a convolution's output in the block, and list those convolutions.
+def folding_batch_norms(network: nn.Module) -> Iterator[None]:
+    """Fold, in place, each norm that takes a convolution's output in the block.
 
     Watching a run works for any architecture, but cannot see whether something else took that output too,
     so the caller checks the result.
@@ -29,8 +29,7 @@ def folding_batch_norms(network: nn.Module) -> Iterator[list[nn.Conv2d]]:
 
     watched = [module for module in names if isinstance(module, nn.Conv2d) or _is_plain_norm(module)]
     hooks = [module.register_forward_hook(watch) for module in watched]
-    folded: list[nn.Conv2d] = []
-    yield folded
+    yield
     for hook in hooks:
         hook.remove()
 
@@ -46,7 +45,6 @@ def folding_batch_norms(network: nn.Module) -> Iterator[list[nn.Conv2d]]:
             norm.bias,
         )
         network.set_submodule(name, getattr(norm, "act", nn.Identity()))
-        folded.append(convolution)
 
 
 def _is_plain_norm(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from metarank_core.features.device import uses_bfloat16
+from metarank_core.features.device import is_mobile, prefer_plain_attention, uses_bfloat16
 from metarank_core.features.pixels import Normalise
 from metarank_core.finetune.pictures import square_of
 from metarank_core.recipe import Recipe
@@ -32,8 +32,11 @@ class Learner:
 
     def __init__(self, spec: ModelSpec, width: int, recipe: Recipe, precision: Precision, device: torch.device) -> None:
         self.spec, self.device, self._recipe = spec, device, recipe
-        self._bfloat16 = uses_bfloat16(precision, device)
         self.network = load_network(spec).requires_grad_(True)
+        slower = precision == "auto" and device.type == "cpu" and is_mobile(self.network)
+        self._bfloat16 = uses_bfloat16(precision, device) and not slower
+        if self._bfloat16:
+            prefer_plain_attention(self.network, spec.preprocessing.size, device)
         self.network.reset_classifier(width)
         self.network.to(device, memory_format=torch.channels_last)
         classifier = self.network.get_classifier()

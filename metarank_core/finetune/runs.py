@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn import functional
 
+from metarank_core.features.memory import reusing_memory
 from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.finetune.learner import Learner
-from metarank_core.finetune.memory import reusing_memory
 from metarank_core.finetune.pictures import DecodedPictures
 from metarank_core.finetune.plan import draw_plan
 from metarank_core.recipe import Recipe

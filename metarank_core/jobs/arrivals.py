@@ -4,18 +4,15 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from metarank_core.datasets.names import clean, is_clutter
 from metarank_core.errors import InputError
 from metarank_core.jobs.answer import Recommendation
 from metarank_core.jobs.attempts import Duty
 from metarank_core.keys import content_key
-from metarank_core.metadb.records import weights_path
 from metarank_core.metadb.snapshots import DatasetEntry, answering_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.settings import Settings
-from metarank_core.zoo.resolve import resolve_models
 from metarank_core.zoo.spec import ModelSpec
 
 INBOX = "inbox"
@@ -84,28 +81,15 @@ def answer_duty(entry: DatasetEntry) -> Duty:
     return Duty(entry.name, entry.key, RECOMMENDATIONS)
 
 
-def shared_models(store: Store, settings: Settings) -> list[ModelSpec]:
-    """The candidates, with private weights copied into the store, which is all that workers share with a flow."""
-    specs = list(resolve_models(settings.models))
-    for spec in specs:
-        if spec.weights and spec.checkpoint and not store.exists(weights_path(spec)):
-            store.upload(Path(spec.checkpoint), weights_path(spec))
-    return specs
-
-
 def answer_registered(settings: Settings, entry: DatasetEntry, specs: Sequence[ModelSpec]) -> Recommendation:
     from metarank_core.datasets.packs import DamagedPack
     from metarank_core.jobs.recommending import answer
-    from metarank_core.jobs.registering import downloads_folder, forget_download, open_registered
+    from metarank_core.jobs.registering import forget_download, open_registered
     from metarank_core.jobs.request import Request
+    from metarank_core.jobs.weights import with_shared_weights
 
     store = Store(settings.store, settings.outage_seconds)
-    local = [
-        spec.model_copy(update={"checkpoint": str(store.local_file(weights_path(spec), downloads_folder()))})
-        if spec.weights
-        else spec
-        for spec in specs
-    ]
+    local = [with_shared_weights(store, spec) for spec in specs]
     try:
         with open_registered(store, entry) as dataset:
             return answer(store, answering_snapshot(store), dataset, local, Request(), settings)

@@ -52,8 +52,8 @@ def _timed_step(spec: ModelSpec, work: Work) -> float:
     import torch
 
     from metarank_core.features.device import best_device
+    from metarank_core.features.memory import reusing_memory
     from metarank_core.finetune.learner import Learner, head_width
-    from metarank_core.finetune.memory import reusing_memory
 
     learner = Learner(spec, head_width(2), Recipe(batch_size=TIMED_BATCH), work.precision, best_device())
     with reusing_memory():

@@ -9,8 +9,9 @@ from metarank_core.features.pool import ExtractorPool
 from metarank_core.finetune.tuning import Outcome, Tuning
 from metarank_core.finetune.workbench import Learners, TrainingData
 from metarank_core.jobs.planning import KEPT_PICTURES
-from metarank_core.jobs.registering import downloads_folder, forget_download, open_registered
+from metarank_core.jobs.registering import forget_download, open_registered
 from metarank_core.jobs.scoring import Scorer
+from metarank_core.jobs.weights import with_shared_weights
 from metarank_core.jobs.work import Work, WorkReport, report_on
 from metarank_core.metadb.records import Accuracy, Result
 from metarank_core.metadb.sealed import read_result, write_record
@@ -63,8 +64,7 @@ class Workshop:
         opened, key, spec = self._open(store, work), work.dataset.key, work.model
         if spec is None:
             return opened.scorer.description(key)
-        if work.weights:
-            spec = spec.model_copy(update={"checkpoint": str(store.local_file(work.weights, downloads_folder()))})
+        spec = with_shared_weights(store, spec)
         if kind == "scores" or work.training is None:
             for metric in work.metrics:
                 if metric.source:

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from metarank_core.jobs.gathering import lost_results, ungathered_results
 from metarank_core.jobs.work import MetricReference, Work
-from metarank_core.metadb.records import weights_path
 from metarank_core.metadb.revision import gathered_results
 from metarank_core.metadb.snapshots import DatasetEntry, Snapshot, current_snapshot
 from metarank_core.metadb.store import Store
@@ -45,13 +43,6 @@ def plan_refresh(store: Store, settings: Settings) -> RefreshPlan:
     return RefreshPlan(snapshot, remaining, pairs[0] - pairs[1], stale=bool(waiting) or not whole)
 
 
-def share_weights(store: Store, work: Sequence[Work]) -> None:
-    """Copy private weights into the store, which is all that workers share with a flow."""
-    for path, checkpoint in {each.weights: each.model.checkpoint for each in work if each.model}.items():
-        if path and checkpoint and not store.exists(path):
-            store.upload(Path(checkpoint), path)
-
-
 def _all_work(datasets: Sequence[DatasetEntry], models: Sequence[ModelSpec], settings: Settings) -> Iterator[Work]:
     """Model by model within each group of datasets, so that a worker reuses both."""
     metrics = tuple(MetricReference.to(metric) for metric in available_metrics().values())
@@ -68,13 +59,8 @@ def _all_work(datasets: Sequence[DatasetEntry], models: Sequence[ModelSpec], set
         yield from descriptions
         trainings = [settings.training(entry.sizes["train"]) for entry in group]
         for model in models:
-            pair = {
-                "model": model,
-                "weights": weights_path(model) if model.weights else None,
-                "metrics": metrics,
-            }
             for work, training in zip(descriptions, trainings, strict=True):
-                yield work.model_copy(update={**pair, "training": training})
+                yield work.model_copy(update={"model": model, "metrics": metrics, "training": training})
 
 
 def _groups(datasets: Sequence[DatasetEntry]) -> list[list[DatasetEntry]]:
@@ -95,9 +81,7 @@ def _remaining(wanted: Sequence[Work], done: set[str]) -> list[Work]:
     for work in wanted:
         missing = {kind for kind, path in work.paths.items() if path not in done}
         if missing:
-            metrics, training = (
-                work.metrics if "scores" in missing else (),
-                work.training if "accuracy" in missing else None,
-            )
+            metrics = work.metrics if "scores" in missing else ()
+            training = work.training if "accuracy" in missing else None
             remaining.append(work.model_copy(update={"metrics": metrics, "training": training}))
     return remaining

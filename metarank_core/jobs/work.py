@@ -35,8 +35,6 @@ class Work(Record):
     precision: Precision
     dataset: DatasetEntry
     model: ModelSpec | None = None
-    # Where in the store the model's private weights are.
-    weights: str | None = None
     # Each is left out when its result exists.
     metrics: tuple[MetricReference, ...] = ()
     training: Training | None = None

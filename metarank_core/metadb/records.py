@@ -122,8 +122,7 @@ def pack_path(split_key: str) -> str:
 
 
 def weights_path(model: ModelSpec) -> str:
-    suffix = ".safetensors" if str(model.checkpoint).endswith(".safetensors") else ".pt"
-    return f"{WEIGHTS}/{model.weights}{suffix}"
+    return f"{WEIGHTS}/{model.weights}"
 
 
 def dataset_of(path: str) -> str:

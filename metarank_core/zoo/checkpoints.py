@@ -19,11 +19,10 @@ NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net", "teacher")
 
 def read_checkpoint(path: Path) -> Weights:
     try:
-        stored: Any = (
-            load_file(path)
-            if path.suffix == ".safetensors"
-            else torch.load(path, map_location="cpu", weights_only=True)
-        )
+        with path.open("rb") as file:
+            # By content, since a store keeps weights under their digest alone.
+            is_safetensors = file.read(9).endswith(b"{")
+        stored: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} is not a file of plain tensors, and loading it could run code. "

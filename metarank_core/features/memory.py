@@ -1,11 +1,11 @@
-"""Let a CPU training step reuse its memory."""
+"""Let a network on a CPU reuse its memory from one batch to the next."""
 
 import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# From glibc's malloc.h, each with its value while training and afterwards.
+# From glibc's malloc.h, each with its value inside the block and afterwards.
 M_TRIM_THRESHOLD = (-1, 2**31 - 1, 2**26)
 M_MMAP_THRESHOLD = (-3, 2**25, 2**25)
 M_MMAP_MAX = (-4, 0, 65_536)
@@ -13,14 +13,14 @@ M_MMAP_MAX = (-4, 0, 65_536)
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """glibc returns each large activation to the kernel, and faulting it in again can take half of a step."""
+    """glibc returns each large activation to the kernel, and faulting it in again can take half of the time."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
     options = (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX)
-    for option, training, _ in options:
-        libc.mallopt(option, training)
+    for option, inside, _ in options:
+        libc.mallopt(option, inside)
     try:
         yield
     finally:
