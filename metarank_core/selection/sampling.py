@@ -8,7 +8,7 @@ from metarank_core.selection.arrays import Flags
 from metarank_core.selection.belief import Belief
 
 FIRST_SAMPLE = 128
-SECOND_SAMPLE = 512
+SECOND_SAMPLE = 256
 # How far a larger sample moves a standing, as a share of its predictive deviation.
 REVISION = 0.3
 # The least chance of a swap, times the pair's weight in Eq. 1, that is worth the pictures.
