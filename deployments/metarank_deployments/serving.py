@@ -33,8 +33,6 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SERVER_SETTINGS = {
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "5",
-    # By default any web page may call the API, and the UI needs no other origin than its own.
-    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "http://none.invalid",
 }
 
 

@@ -45,6 +45,8 @@ def prefect_server(
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_SERVER_UI_ENABLED": str(ui),
         "PREFECT_SERVER_UI_API_URL": "/api",
+        # By default any web page may call the API, and the UI needs no other origin than its own.
+        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "http://none.invalid",
         **(environment or {}),
     }
     if not is_loopback(host) and not variables.get(AUTHENTICATION):

@@ -7,7 +7,7 @@ import torch
 from metarank_core.errors import InputError
 from metarank_core.zoo.describe import describe
 from metarank_core.zoo.entries import ZooEntry
-from metarank_core.zoo.loading import skeleton
+from metarank_core.zoo.loading import load_network, skeleton
 from metarank_core.zoo.resolve import default_zoo, resolve_models
 
 
@@ -35,6 +35,7 @@ def test_a_repository_is_pinned_to_its_commit():
     (spec,) = resolve_models("timm/resnet18.a1_in1k")
     assert spec.source.startswith("hf-hub:timm/resnet18.a1_in1k@")
     assert (spec.architecture, spec.parameters) == ("resnet18", 11_689_512)
+    assert torch.equal(load_network(spec).fc.weight, load_network(default_zoo()["resnet18.a1_in1k"]).fc.weight)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The list of candidates."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,7 +30,7 @@ def models(
     runs = history.accuracies
     families = runs["dataset"].map(history.datasets["family"]).groupby(runs["model"]).nunique()
     latencies = latencies_of(specs) if latency else {}
-    rows = [
+    rows: list[dict[str, Any]] = [
         spec.model_dump(include={"name", "parameters", "licence", "family", "pretraining"})
         | {
             "input_size": spec.preprocessing.size,
