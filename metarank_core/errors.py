@@ -22,5 +22,5 @@ def explain_invalid(error: "ValidationError", subject: str) -> InputError:
 
 def cause_of(error: BaseException) -> str:
     """One line for a list of failures."""
-    message = " ".join(str(error).split())[:LONGEST_CAUSE]
+    message = " ".join(" ".join([str(error)[:LONGEST_CAUSE], *getattr(error, "__notes__", ())]).split())
     return message if isinstance(error, InputError) else f"{type(error).__name__}: {message}".removesuffix(": ")

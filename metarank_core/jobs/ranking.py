@@ -78,6 +78,7 @@ class Ranking:
         chances = {each.model: each.chance_best for each in forecast.models}
         ranked = [replace(each, chance_best=chances.get(each.model, 0)) for each in whole.models]
         within, over = ([each for each in ranked if (each.model in self._over) == side] for side in (False, True))
+        best_ruled_out = max((each.expected_accuracy for each in over), default=0)
         front = self._front(ranked)
         health = self._subject.health()
         shortcomings = self._subject.notes + [
@@ -89,9 +90,7 @@ class Ranking:
             method=forecast.method,
             models=[self._row(each, front) for each in within],
             over_limits=[self._row(each, front) for each in over],
-            given_up=round(max(0, max(each.expected_accuracy for each in over) - within[0].expected_accuracy), 2)
-            if over
-            else None,
+            given_up=round(max(0, best_ruled_out - within[0].expected_accuracy), 2) if over else None,
             shortlist=[self._models[identity].name for identity in forecast.shortlist],
             tied=forecast.tied,
             objective=self._fitted.objective,
@@ -195,9 +194,8 @@ class Ranking:
         if choice is None:
             return MetricChoice(reason=self._fitted.selector.why_no_metric(target) or "")
         utilities = {metric.name: round(metric.utility, 4) for metric in choice.ranking}
-        similar = [f"{past.name} ({past.utility:.2f})" for past in choice.evidence if past.utility is not None][
-            :SHOWN_EVIDENCE
-        ]
+        tried = [past for past in choice.evidence if past.utility is not None]
+        similar = [f"{past.name} ({past.utility:.2f})" for past in tried[:SHOWN_EVIDENCE]]
         return MetricChoice(
             metric=choice.metric,
             metrics=list(utilities),

@@ -20,7 +20,7 @@ from metarank_core.metadb.starter import starter_key
 from metarank_core.metadb.store import Store
 from metarank_core.progress import Progress, silent
 from metarank_core.settings import Settings, load_settings
-from metarank_core.version import __version__
+from metarank_core.version import code_key
 from metarank_core.zoo.resolve import Models, resolve_models
 from metarank_core.zoo.spec import ModelSpec
 
@@ -92,7 +92,7 @@ def answer(
         (dataset.name, dataset.index_key, dataset.layout, dataset.skipped, dataset.warnings),
         [spec.model_dump() for spec in specs],
         (request.model_dump(mode="json"), latencies, settings.precision, settings.objective),
-        (snapshot.tables, settings.starter and starter_key(), __version__),
+        (snapshot.tables, settings.starter and starter_key(), code_key()),
     )
     path = f"{ANSWERS}/{key}.json"
     if not request.verify and (known := read_record(store, path, Recommendation)):

@@ -12,7 +12,7 @@ from metarank_core.errors import InputError
 from metarank_core.files import written_whole
 from metarank_core.keys import content_key
 from metarank_core.settings import cache_folder, read_toml
-from metarank_core.version import __version__
+from metarank_core.version import code_key
 from metarank_core.zoo.entries import HUB_PREFIX, LOCAL_PREFIX, ZooEntry, parse_entries
 from metarank_core.zoo.spec import ModelSpec
 
@@ -71,7 +71,7 @@ def _described(entry: ZooEntry) -> ModelSpec:
     if entry == ZooEntry(model=entry.model) and entry.model in default_zoo():
         return default_zoo()[entry.model]
     stat = Path(entry.checkpoint).stat() if entry.checkpoint else None
-    key = content_key(entry.model_dump(), stat and (stat.st_size, stat.st_ctime_ns), version("timm"), __version__)
+    key = content_key(entry.model_dump(), stat and (stat.st_size, stat.st_ctime_ns), version("timm"), code_key())
     remembered = cache_folder() / "models" / f"{key}.json"
     # A repository or a folder's configuration can change under the same name.
     if not entry.model.startswith((HUB_PREFIX, LOCAL_PREFIX)):
