@@ -1,5 +1,7 @@
 """The command's entry point."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -10,6 +12,7 @@ from metarank_core.errors import InputError
 from metarank_core.version import __version__
 
 USER_ERROR = 2
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -49,6 +52,9 @@ def _describe(
 
 
 def main() -> None:
+    # Importing torch makes a million lasting objects, which the collector would walk many times, and again at exit.
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     # A name that the terminal's encoding lacks is shown escaped.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -40,8 +40,8 @@ def headline(result: "Recommendation") -> str:
 
 
 def confidence(result: "Recommendation") -> str:
-    count = "this one" if len(result.shortlist) == 1 else f"one of these {len(result.shortlist)}"
-    return f"Nine times in ten, the best is {count}: {listed(result.shortlist)}."
+    among = "" if len(result.shortlist) == 1 else f" one of these {len(result.shortlist)}:"
+    return f"Nine times in ten, the best model is{among} {listed(result.shortlist)}."
 
 
 def assumption(result: "Recommendation") -> str:
