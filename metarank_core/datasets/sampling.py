@@ -19,10 +19,10 @@ from metarank_core.datasets.likeness import Likeness
 from metarank_core.datasets.reading import Loaded, check_unreadable_share, load, reader_threads
 from metarank_core.errors import InputError
 from metarank_core.keys import content_key
+from metarank_core.samples import OPENING_SIZE
 
 WORKING_SIDE = 384
-# A class enters a sample with this many pictures; a probe needs at least two of each.
-OPENING_SIZE = 4
+# A probe needs at least two pictures of each class.
 MIN_CLASS_SIZE = 2
 
 # A class is read no further once its copies outnumber this allowance.

@@ -8,7 +8,7 @@ import pandas as pd
 from metarank_core.datasets.dataset import counted
 from metarank_core.errors import InputError, cause_of
 from metarank_core.jobs.answer import Failure, MetricChoice, PastDataset, RankedModel, Recommendation
-from metarank_core.jobs.request import METHODS, Request
+from metarank_core.jobs.request import Request
 from metarank_core.jobs.subjects import Subject
 from metarank_core.metadb.selectors import Fitted
 from metarank_core.metadb.store import StoreError
@@ -17,7 +17,7 @@ from metarank_core.metrics.registry import available_metrics, builtin_metrics
 from metarank_core.progress import Progress
 from metarank_core.recipe import DEFAULT_RECIPE
 from metarank_core.samples import SAMPLE_SIZES
-from metarank_core.selection.forecast import ModelForecast
+from metarank_core.selection.forecast import METHODS, ModelForecast
 from metarank_core.selection.history import Target
 from metarank_core.selection.selector import FIRST_SAMPLE, next_samples
 from metarank_core.settings import Settings

@@ -11,7 +11,7 @@ from metarank_core.datasets import Dataset, ReadOptions, open_dataset
 from metarank_core.errors import explain_invalid
 from metarank_core.features.latency import latencies_of
 from metarank_core.jobs.answer import Recommendation
-from metarank_core.jobs.request import METHODS, Request
+from metarank_core.jobs.request import Request
 from metarank_core.keys import content_key
 from metarank_core.metadb.records import ANSWERS
 from metarank_core.metadb.sealed import read_record, write_record
@@ -19,6 +19,7 @@ from metarank_core.metadb.snapshots import Snapshot, answering_snapshot, current
 from metarank_core.metadb.starter import starter_key
 from metarank_core.metadb.store import Store
 from metarank_core.progress import Progress, silent
+from metarank_core.selection.forecast import METHODS
 from metarank_core.settings import Settings, load_settings
 from metarank_core.version import code_key
 from metarank_core.zoo.resolve import Models, resolve_models

@@ -7,8 +7,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, model_validator
 
 from metarank_core.jobs.limits import Limits
-
-METHODS = ("fused", "metarank", "static")
+from metarank_core.selection.forecast import METHODS
 
 
 class Request(BaseModel):

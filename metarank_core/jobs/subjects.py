@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from metarank_core.datasets.sampling import MIN_CLASS_SIZE, OPENING_SIZE
+from metarank_core.datasets.sampling import MIN_CLASS_SIZE
 from metarank_core.errors import InputError, cause_of
 from metarank_core.features import meta
 from metarank_core.jobs.answer import Health
@@ -15,6 +15,7 @@ from metarank_core.jobs.extracting import Features
 from metarank_core.jobs.scoring import Advance, Scorer
 from metarank_core.metadb.store import StoreError
 from metarank_core.metrics import score_parts
+from metarank_core.samples import OPENING_SIZE
 
 
 class Subject(Protocol):

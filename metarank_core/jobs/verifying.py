@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from metarank_core.jobs.gathering import contribute
 from metarank_core.jobs.pairs import accuracy_record
 from metarank_core.jobs.registering import pack
 from metarank_core.jobs.scoring import Scorer
-from metarank_core.metadb.records import Result, accuracy_path, description_path, scores_path
+from metarank_core.metadb.records import Description, Result, accuracy_path, description_path, scores_path
 from metarank_core.metadb.store import Store
 from metarank_core.metrics import available_metrics
 from metarank_core.progress import Progress
@@ -60,12 +61,16 @@ class Verifier:
             notes=list(self._data.splits.notes),
         )
 
+    @cached_property
+    def _description(self) -> Description:
+        return self._scorer.description(self._entry.key)
+
     def _add_to_history(self, finish: Finish) -> None:
         """With the scores and the description that a refresh would store. The pictures stay where they are."""
         key, spec, precision = self._entry.key, finish.spec, self._settings.precision
         versions = {name: metric.version for name, metric in available_metrics().items()}
         results: dict[str, Result] = {
-            description_path(key): self._scorer.description(key),
+            description_path(key): self._description,
             scores_path(key, spec, versions, precision): self._scorer.record(key, spec, list(versions)),
         }
         if finish.outcome:

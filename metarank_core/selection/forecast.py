@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# The ways to order the models, besides a metric by its name.
+METHODS = ("fused", "metarank", "static")
+
 
 @dataclass(frozen=True)
 class ModelForecast:

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from metarank_core.samples import OPENING_SIZE
 from metarank_core.selection.arrays import Floats, filled
 from metarank_core.selection.context import Setting
 from metarank_core.selection.mixed_model import Block, MixedModel, fit_mixed_model, inputs_of
 
-# A sample holds at least this many pictures of each of its classes.
-PICTURES_PER_CLASS = 4
 SIZE_FEATURES = ("train_size", "classes")
 
 
@@ -77,7 +76,7 @@ def _blocks(clues: Clues, uses_probes: bool) -> tuple[list[Block], list[Block]]:
         return level + setting(1.0), [known(ones, -1.0, 0.7), *setting(0.5)]
 
     sampled_pictures = np.minimum(pictures, np.log(clues.sample))
-    sampled_classes = np.minimum(classes, np.log(max(clues.sample / PICTURES_PER_CLASS, 2)))
+    sampled_classes = np.minimum(classes, np.log(max(clues.sample / OPENING_SIZE, 2)))
     more_classes = classes - sampled_classes
     more_pictures = pictures - sampled_pictures - more_classes
     # Learning curves: the odds of an error grow with the classes, and fall with the pictures of each.

@@ -11,7 +11,7 @@ from metarank_core.samples import IMPORTED
 from metarank_core.selection.arrays import Floats, filled, positions, take, tie_ranks
 from metarank_core.selection.belief import Belief, outlook, shortlist
 from metarank_core.selection.familiarity import unfamiliarity
-from metarank_core.selection.forecast import Forecast, ModelForecast
+from metarank_core.selection.forecast import METHODS, Forecast, ModelForecast
 from metarank_core.selection.fused import FusedModel, fit_fused_model, outcomes_of
 from metarank_core.selection.history import History, Target
 from metarank_core.selection.panel import Candidates, Panel, candidates_of, panel_of, static_scores
@@ -21,7 +21,6 @@ from metarank_core.selection.sampling import SECOND_SAMPLE, contenders
 
 # Raise it whenever a stored selector would no longer load, or would answer differently from a new fit.
 SELECTOR_VERSION = 3
-METHODS = ("fused", "metarank", "static")
 # The paper's fit is cubic in its (dataset, metric) rows. With more than this, it is made at one size only.
 MOST_ROWS_AT_EVERY_SIZE = 2000
 FEW_FAMILIES = 5

@@ -1,7 +1,6 @@
 """Read an unchecked dataset in a process of its own, where a crash or a hang costs nothing else."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ from metarank_core.metadb.records import Record
 from metarank_core.metadb.snapshots import DatasetEntry
 from metarank_core.settings import Settings
 from metarank_core.zoo.spec import ModelSpec
-from metarank_tasks.processes import python_process
+from metarank_tasks.processes import crash_message, python_process
 
 CHECK_SECONDS = 0.2
 
@@ -69,8 +68,7 @@ def run_errand(errand: Errand, seconds: float, memory: float, is_wanted: Callabl
                         raise Setback(f"It needed over {memory / 1e9:.1f} GB of memory (`pair_gigabytes`).")
                     process.wait(CHECK_SECONDS)
         if status := process.returncode:
-            ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise Setback(f"Its process crashed: {ending}.")
+            raise Setback(crash_message(status))
         reply = _Reply.model_validate_json((folder / "reply").read_bytes())
     if reply.failed:
         raise (InputError if reply.by_input else Setback)(reply.text)

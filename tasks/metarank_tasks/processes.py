@@ -47,3 +47,7 @@ def python_process(
                     os.killpg(process.pid, signal.SIGKILL)
                 watchdog.kill()
                 process.wait()
+
+
+def crash_message(status: int) -> str:
+    return f"Its process crashed: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}."

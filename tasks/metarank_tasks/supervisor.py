@@ -13,7 +13,7 @@ import psutil
 from distributed.system import MEMORY_LIMIT
 
 from metarank_core.jobs.work import Work, WorkReport
-from metarank_tasks.processes import python_process
+from metarank_tasks.processes import crash_message, python_process
 
 GIGABYTE = 10**9
 # The part of a machine's memory that its workers' units divide between them by default.
@@ -109,4 +109,4 @@ class Supervisor:
 def _ending(status: int) -> str:
     if status == -signal.SIGKILL:
         return "Its process was killed, as happens when a machine runs out of memory."
-    return f"Its process crashed: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}."
+    return crash_message(status)
