@@ -28,7 +28,7 @@ import pandas as pd
 from benchmarks.inputs import enlarged, generated
 
 HARD = "grocery,gtsrb,sign_digits,brain_mri,cifar100,eurosat"
-CURVE, CURVE_BUDGETS = "sign_digits,birds,trashnet", (30, 60, 120, 240)
+CURVE, CURVE_BUDGETS, RIVAL_BUDGETS = "sign_digits,birds,trashnet", (30, 60, 120), (120,)
 RIVALS = str(Path(__file__).with_name("rivals.py"))
 COLOURS = {"metarank": "#1f5fd1", "logistic": "#a15c00", "timm": "#5d6778", "autogluon": "#1a7f4b"}
 
@@ -92,7 +92,7 @@ def curve(suite: Path, results: Path, datasets: str, autogluon: str | None) -> N
         for method, python in {"timm": sys.executable, **({"autogluon": autogluon} if autogluon else {})}.items():
             rows += (
                 recorded(results, method, name, each, partial(rival, python, method, archive, each))
-                for each in CURVE_BUDGETS[-2:]
+                for each in RIVAL_BUDGETS
             )
     table = pd.DataFrame(rows)[["dataset", "method", "seconds", "accuracy"]]
     ours = table[table["method"] == "metarank"]

@@ -1,4 +1,4 @@
-"""A last layer that is fitted to frozen features, so that fine-tuning need not start from nothing."""
+"""A last layer that is fitted to features, to start a fine-tuning from and to end it with."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,8 +12,16 @@ from metarank_core.metrics.arrays import TINY, Indices
 from metarank_core.metrics.objectives import SHARE_POWER
 from metarank_core.recipe import Objective
 
-# In units of the features' mean variance. A head that fits its rows too closely leaves the network nothing to learn.
-RIDGE = 3.0
+
+class Fit(NamedTuple):
+    # In units of the features' mean variance.
+    ridge: float
+    # About what a typical row gives its own class.
+    confidence: float
+
+
+# A first head that fits its rows too closely leaves the network nothing to learn.
+FIRST_FIT, FINAL_FIT = Fit(3.0, 0.73), Fit(0.5, 0.9)
 
 
 class LinearHead(NamedTuple):
@@ -21,18 +29,20 @@ class LinearHead(NamedTuple):
     bias: NDArray[Any]
 
 
-def fit_head(features: NDArray[Any], labels: Indices, classes: int, objective: Objective) -> LinearHead:
-    """Ridge regression, scaled so that a typical row gives its class a probability of about three quarters."""
+def fit_head(
+    features: NDArray[Any], labels: Indices, classes: int, objective: Objective, fit: Fit = FINAL_FIT
+) -> LinearHead:
+    """By ridge regression."""
     weights = np.bincount(labels)[labels] ** (SHARE_POWER[objective] - 1)
     weights /= weights.sum()
     indicators, mean = np.eye(classes)[labels], weights @ features
     centred, shares = features - mean, weights @ indicators
     covariance = (centred.T * weights) @ centred
-    covariance[np.diag_indices_from(covariance)] += RIDGE * covariance.diagonal().mean() + TINY
+    covariance[np.diag_indices_from(covariance)] += fit.ridge * covariance.diagonal().mean() + TINY
     slopes = np.linalg.solve(covariance, (centred.T * weights) @ indicators)
     scores = centred @ slopes + shares
     margin = weights @ (scores[np.arange(len(labels)), labels] - scores.mean(axis=1)) * classes / (classes - 1)
-    scale = (math.log(classes) + 1) / max(margin, 0.01)
+    scale = math.log(classes * fit.confidence / (1 - fit.confidence)) / max(margin, 0.01)
     return LinearHead(scale * slopes.T, scale * (shares - mean @ slopes))
 
 

@@ -3,12 +3,13 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
 
@@ -60,9 +61,10 @@ class Trainer:
         bfloat16: bool,
         smoothing: float = 0,
     ) -> None:
-        self.spec, self.network, self.bfloat16 = spec, backbone.network, bfloat16
+        self.spec, self.network, self.head, self.bfloat16 = spec, backbone.network, head, bfloat16
+        self._backbone = backbone
         self.device = device = next(head.parameters()).device
-        self._recipe, self._smoothing, self._classes = recipe, smoothing, width
+        self._recipe, self._smoothing, self.classes = recipe, smoothing, width
         self._start = {name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()}
         self._part, self._evaluation_batch = recipe.batch_size, EVALUATION_BATCHES[device.type]
 
@@ -98,7 +100,7 @@ class Trainer:
                 self.graph = self._capture()
             except RuntimeError as error:
                 logger.info("Training without a CUDA graph: %s", error)
-            self.reset(self._classes)
+            self.reset(self.classes)
         return self
 
     def reset(self, classes: int) -> None:
@@ -108,7 +110,7 @@ class Trainer:
         for state in self._optimiser.state.values():
             for value in state.values():
                 value.zero_()
-        self._classes = classes
+        self.classes = classes
         self._padding.fill_(UNUSED_LOGIT)[:classes] = 0
         self.wait()
 
@@ -131,24 +133,19 @@ class Trainer:
                 self.wait()
         return time.perf_counter() - began
 
-    @torch.no_grad()
     def evaluate(self, pictures: DecodedPictures, deadline: float = math.inf) -> Evaluation:
         """Of the first pictures only, if the deadline comes. It is a moment of `time.monotonic`."""
-        self.wait()
-        self.network.eval()
-        parts, done = [], 0
-        while done < len(pictures) and (not done or time.monotonic() < deadline):
-            rows = torch.arange(done, min(done + self._evaluation_batch, len(pictures)))
-            try:
-                logits = self._logits(pictures.take(rows))[:, : self._classes].cpu()
-            except RuntimeError as error:
-                if len(rows) == 1 or not is_out_of_memory(error):
-                    raise
-                self._evaluation_batch = len(rows) // 2
-                continue
-            parts.append(Evaluation.of(logits.numpy(), pictures.labels[rows].numpy()))
-            done += len(rows)
-        return Evaluation.joined(parts)
+        batches = self._batches(self._logits, pictures, deadline)
+        return Evaluation.joined(
+            [
+                Evaluation.of(logits[:, : self.classes].numpy(), pictures.labels[rows].numpy())
+                for rows, logits in batches
+            ]
+        )
+
+    def features(self, pictures: DecodedPictures, deadline: float = math.inf) -> NDArray[Any]:
+        """The inputs of the head, likewise."""
+        return torch.cat([features for _, features in self._batches(self._features, pictures, deadline)]).numpy()
 
     def wait(self) -> None:
         """A GPU works behind the steps that are queued for it."""
@@ -189,11 +186,39 @@ class Trainer:
     def _own_stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
+    @torch.no_grad()
+    def _batches(
+        self, compute: Callable[[torch.Tensor], torch.Tensor], pictures: DecodedPictures, deadline: float
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Rows of the pictures, and what is computed from them in evaluation mode."""
+        self.wait()
+        self.network.eval()
+        done = 0
+        while done < len(pictures) and (not done or time.monotonic() < deadline):
+            rows = torch.arange(done, min(done + self._evaluation_batch, len(pictures)))
+            try:
+                found = compute(pictures.take(rows)).cpu()
+            except RuntimeError as error:
+                if len(rows) == 1 or not is_out_of_memory(error):
+                    raise
+                self._evaluation_batch = len(rows) // 2
+                continue
+            yield rows, found
+            done += len(rows)
+
     def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
-        inputs = self._normalise(pixels).contiguous(memory_format=_layout(self.device))
-        lowered = torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.bfloat16 else None
-        with lowered or nullcontext():
-            return self.network(inputs).float() + self._padding
+        with self._precision():
+            return self.network(self._inputs(pixels)).float() + self._padding
+
+    def _features(self, pixels: torch.Tensor) -> torch.Tensor:
+        with self._precision():
+            return self._backbone.embed(self._inputs(pixels)).features.float()
+
+    def _inputs(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self._normalise(pixels).contiguous(memory_format=_layout(self.device))
+
+    def _precision(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.bfloat16 else nullcontext()
 
     def _step(self) -> None:
         if self.graph:

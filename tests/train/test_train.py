@@ -16,7 +16,7 @@ from metarank_core import InputError
 from metarank_core.datasets import Dataset
 from metarank_core.features.extractor import Extractor
 from metarank_core.finetune.timed import TimedRun
-from metarank_core.jobs.train import folder, reading, search
+from metarank_core.jobs.train import folder, reading, search, tuning
 from metarank_core.jobs.train.entry import train
 from metarank_core.jobs.train.frozen import FrozenModel
 from metarank_core.jobs.train.model import load
@@ -40,7 +40,7 @@ def rows_of(path):
 @pytest.fixture(scope="module", params=["frozen", "finetuned"])
 def trained(request, shapes, tiny_zoo, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "MAX_PASSES", 6)
+        patch.setattr(tuning, "MAX_EPOCHS", 6)
         patch.setattr(search, "MIN_HEADROOM", -10)
         patch.setattr(search, "should_replace", lambda *comparison: request.param == "finetuned")
         output = tmp_path_factory.mktemp("trained") / "model"
@@ -183,7 +183,7 @@ def test_the_budget_holds_on_a_slow_machine_with_too_many_pictures(tmp_path, mon
 
 
 def test_no_choice_depends_on_the_test_split_and_leaks_are_not_trained_on(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "MAX_PASSES", 4)
+    monkeypatch.setattr(tuning, "MAX_EPOCHS", 4)
     data = shutil.copytree(shapes, tmp_path / "data")
     Image.open(data / "train/disc/000.png").save(data / "test/disc/leak.jpg", quality=95)
     first = train(data, [untrained("test_resnet")], output=tmp_path / "first", **QUICK)

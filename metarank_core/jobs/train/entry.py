@@ -126,8 +126,8 @@ def _train(
         affordable = max(
             reading.MIN_PICTURES, int(TESTING_SHARE * clock.left / favourites.speeds[ranked[0].identity].picture)
         )
-        test, longest = reading.shuffled(splits.test)[:affordable], 0.0
-        search = Search(trials, favourites, clock, len(test))
+        tested, longest = min(len(splits.test), affordable), 0.0
+        search = Search(trials, favourites, clock, tested, pilot.side)
         for spec in ranked:
             if clock.left > 2 * longest or not trials.best:
                 began = clock.spent
@@ -135,7 +135,7 @@ def _train(
                     search.run(spec)
                 except Exception as error:  # it loses nothing that is saved, and leaves the time to the next model
                     favourites.notes.append(f"{spec.name} failed: {cause_of(error)}")
-                longest = max(longest, clock.spent - began + len(test) * favourites.speeds[spec.identity].at(spec))
+                longest = max(longest, clock.spent - began + tested * favourites.speeds[spec.identity].at(spec))
         if not trials.best:
             raise InputError(f"No model could be trained. {' '.join(favourites.notes)}")
 
@@ -143,7 +143,7 @@ def _train(
             dataset.splits.keys() == {"train"} and subset.picture_count == dataset.picture_count <= MAX_USED_WHOLE
         )
         whole = trials.use_whole(clock.deadline) if is_small else None
-        judged, found = whole or trials.test(test, clock.deadline + 0.02 * clock.budget)
+        judged, found = whole or trials.test(reading.shuffled(splits.test), clock.deadline + 0.02 * clock.budget)
         split_notes = [note for note in splits.notes if not (whole and note.startswith("Held out"))]
         notes = [*reading.subset_notes(dataset, subset), *split_notes, *dataset.warnings, *favourites.notes]
         result = trials.conclude(judged, found, clock.spent, notes)

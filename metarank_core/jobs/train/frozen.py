@@ -14,7 +14,7 @@ from metarank_core.datasets.reading import reader_threads
 from metarank_core.features.extractor import Extractor
 from metarank_core.features.outputs import Outputs
 from metarank_core.finetune.evaluation import Evaluation
-from metarank_core.finetune.heads import LinearHead, fit_head, set_head
+from metarank_core.finetune.heads import FINAL_FIT, Fit, LinearHead, fit_head, set_head
 from metarank_core.finetune.trainer import UNUSED_LOGIT
 from metarank_core.metrics.arrays import Floats, Indices
 from metarank_core.metrics.classifier import Array, Classifier, fit_classifier, views_of
@@ -121,6 +121,11 @@ class FrozenModel:
     def fit(cls, spec: ModelSpec, rows: Rows, chosen: Sequence[int] | None = None) -> "FrozenModel":
         return cls(spec, rows, *rows.fit(chosen))
 
+    @property
+    def value(self) -> float:
+        """Out of fold, by the objective."""
+        return self.out_of_fold.value(self.rows.objective)
+
     def validate(self, held_out: Array) -> Evaluation | None:
         """The verdicts on some rows, by a fit without them."""
         if not held_out.any() or len(set(self.rows.labels[~held_out])) < 2:
@@ -129,7 +134,7 @@ class FrozenModel:
         return Evaluation.of(classifier.logits(judged.views), judged.labels)
 
     def headroom(self) -> float:
-        """The points that fine-tuning should add.
+        """The points that fine-tuning should add, if there are that many errors.
 
         It pays where the features fit the task badly: where twice the pictures help much, and where earlier depths
         know what the last one has lost.
@@ -137,11 +142,12 @@ class FrozenModel:
         last_depth = self.out_of_fold if self.classifier.views == (0,) else self.rows.fit([0])[1]
         verdicts = (self.out_of_fold, self.rows.with_half(self.classifier.views), last_depth)
         whole, half, last = (each.value(self.rows.objective) for each in verdicts)
-        return min(max(whole - half, 0) + 2 * max(whole - last, 0), 100 - whole)
+        return max(whole - half, 0) + 2 * max(whole - last, 0)
 
-    def head(self, rows: slice | Array = np.s_[:]) -> LinearHead:
+    def head(self, rows: slice | Array = np.s_[:], fit: Fit = FINAL_FIT) -> LinearHead:
         """The nearest that the network's own last layer comes to this model."""
-        return fit_head(self.rows.views[0][rows], self.rows.labels[rows], len(self.rows.sizes), self.rows.objective)
+        own = self.rows
+        return fit_head(own.views[0][rows], own.labels[rows], len(own.sizes), own.objective, fit)
 
     def save(self, folder: Path, classes: Sequence[str]) -> None:
         backbone, classifier = load_backbone(self.spec), self.classifier

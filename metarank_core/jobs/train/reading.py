@@ -89,6 +89,11 @@ class Pilot(NamedTuple):
     # All the training pictures, the pilot's first.
     order: list[Picture]
 
+    @property
+    def side(self) -> float:
+        """The shorter side of a typical picture."""
+        return float(np.median([min(image.size) for image in self.images]))
+
 
 def read_pilot(copies: ShrunkCopies) -> Pilot:
     order = stratified(copies.dataset.splits["train"])
