@@ -22,6 +22,8 @@ MAX_DRAWS, MIN_EPOCHS, MAX_EPOCHS = 6400, 10, 60
 # The largest shares of a trial's time for validating, and for fitting the head anew.
 VALIDATION_SHARE, REFITTING_SHARE = 0.08, 0.3
 MAX_VALIDATION = 1000
+# If the time runs out, this share of the pictures is enough to fit the head to.
+MIN_REFITTED = 0.75
 
 
 class Timetable(NamedTuple):
@@ -45,7 +47,7 @@ class Timetable(NamedTuple):
 def fine_tune(trials: Trials, option: Option, timetable: Timetable) -> tuple[Candidate, Trainer]:
     began, (effort, frozen, _), data, held_out = time.monotonic(), option, trials.data, trials.held_out
     spec, size, rows = effort.spec, effort.spec.preprocessing.size, len(frozen.rows.labels)
-    deadline = began + timetable.learning + timetable.refitting + timetable.validating
+    deadline, objective = began + timetable.learning + 1.2 * timetable.refitting, trials.settings.objective
 
     def decoded(pictures: Sequence[Picture]) -> DecodedPictures:
         return DecodedPictures(data.dataset, pictures, data.splits.classes, spec.preprocessing, data.device)
@@ -61,21 +63,22 @@ def fine_tune(trials: Trials, option: Option, timetable: Timetable) -> tuple[Can
     model = run.at_full_size()
 
     with reusing_memory():
-        # A short run leaves the head behind the features, and it has seen only small crops.
+        # A short run leaves the head behind the features, and the head has seen only small crops.
         features = model.features(pictures, deadline if timetable.refitting else 0)
-        is_refitted = len(features) == len(pictures) and bool(np.isfinite(features).all())
-        labels, task = pictures.labels.numpy(), (model.classes, trials.settings.objective)
+        is_refitted = len(features) >= MIN_REFITTED * len(pictures) and np.isfinite(features).all()
+        labels, learnt = pictures.labels[: len(features)].numpy(), ~held_out[: len(features)]
         if is_refitted:
-            set_head(model.head, fit_head(features[~held_out], labels[~held_out], *task))
-        found = model.evaluate(validation, deadline + timetable.validating)
+            set_head(model.head, fit_head(features[learnt], labels[learnt], model.classes, objective))
+        found = model.evaluate(validation, time.monotonic() + 2 * timetable.validating)
         if is_refitted:
-            set_head(model.head, fit_head(features, labels, *task))
+            set_head(model.head, fit_head(features, labels, model.classes, objective))
+            run.seen.update(range(len(features)))
     trial = Trial(
         model=spec.name,
         kind="finetuned",
         size=size,
         validation=trials.figure(found),
-        pictures=len(pictures) if is_refitted else len(run.seen),
+        pictures=len(run.seen),
         seconds=round(time.monotonic() - began, 1),
         recipe=run.recipe | {"last_head": "ridge regression" if is_refitted else "as trained"},
         note=f"{run.done:,} steps at {effort.training_size} pixels.",
