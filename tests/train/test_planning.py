@@ -1,0 +1,72 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from metarank_core.finetune.evaluation import Evaluation
+from metarank_core.jobs.train.prospects import Prospects
+from metarank_core.jobs.train.search import should_replace
+from metarank_core.jobs.train.tuning import Timetable
+from metarank_core.zoo.resolve import resolve_models
+
+
+def effort_for(seconds, doubling=4, **changes):
+    spec = resolve_models(["vit_small_patch14_dinov2.lvd142m"])[0].model_copy(update=changes)
+    frozen = SimpleNamespace(spec=spec.seeing("whole", 128), value=70)
+    prospects = Prospects(spec, frozen, pictures=500, headroom=15, doubling=doubling, misfit=0.5)
+
+    def per_picture(spec):
+        return 0.03 * (spec.preprocessing.size / 126) ** 2
+
+    return prospects.best_option("whole", per_picture, lambda spec: seconds - 500 * per_picture(spec)).effort
+
+
+def sizes_of(effort):
+    return effort.training_size, effort.spec.preprocessing.size
+
+
+def test_more_time_buys_more_pixels_and_then_fewer_shortcuts():
+    short, longer, endless = (effort_for(seconds) for seconds in (60, 400, 10**5))
+    assert sizes_of(short) == (84, 126)
+    assert 84 < longer.training_size < longer.spec.preprocessing.size
+    assert (sizes_of(endless), endless.frozen_share) == ((224, 224), 0)
+
+
+def test_pixels_that_were_measured_to_harm_are_not_bought():
+    assert sizes_of(effort_for(10**5, doubling=-1)) == (126, 126)
+
+
+def test_a_model_of_a_fixed_size_is_trained_at_that_size():
+    assert sizes_of(effort_for(60, min_size=None)) == (224, 224)
+
+
+@pytest.mark.parametrize(("pictures", "refitting"), [(400, 12), (1000, 0), (10**5, 0)])
+def test_the_head_is_fitted_again_only_where_that_is_cheap(pictures, refitting):
+    trials = SimpleNamespace(pictures=range(pictures), held_out=np.arange(pictures) % 10 == 0)
+    timetable = Timetable.of(trials, 80, 0.03)
+    assert timetable.refitting == refitting
+    assert timetable.learning + timetable.refitting + timetable.validating == pytest.approx(80)
+    assert timetable.learning > 60
+
+
+def verdicts(pictures, wrong):
+    logits = np.tile([1.0, 0.0], (pictures, 1))
+    logits[list(wrong)] = [0, 1]
+    return Evaluation.of(logits, np.zeros(pictures, dtype=int))
+
+
+@pytest.mark.parametrize(
+    ("pictures", "wrong", "expected_lead", "is_replaced"),
+    [
+        (40, range(3, 7), 12, True),
+        (40, range(3, 7), 0, False),
+        (40, range(3, 20), 12, False),
+        (1000, range(3, 30), 12, False),
+        (40, range(1), -1, True),
+    ],
+)
+def test_few_validation_pictures_overrule_an_expected_gain_only_when_they_are_clear(
+    pictures, wrong, expected_lead, is_replaced
+):
+    best = SimpleNamespace(validation=verdicts(pictures, range(3)))
+    assert should_replace(verdicts(pictures, wrong), best, expected_lead, "accuracy") == is_replaced
