@@ -120,11 +120,6 @@ class Favourites:
                     self.notes.append(f"{spec.name} could not be probed: {cause_of(error)}")
         return [spec for spec in self._ordered(probes) if spec is first or spec.identity in probes]
 
-    def cheaper_than(self, spec: ModelSpec) -> ModelSpec | None:
-        """The history's favourite among the models that take several times less work."""
-        cheaper = (each for each in self._ordered({}) if _is_much_cheaper(each, spec))
-        return next((each for each in cheaper if self._speed(each)), None)
-
     def _ordered(self, probes: Mapping[str, float]) -> list[ModelSpec]:
         if len(self._specs) < 2:
             return list(self._specs.values())

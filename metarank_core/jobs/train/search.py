@@ -14,7 +14,7 @@ from metarank_core.jobs.train.frozen import MAX_ROWS, MIN_ROWS, Extraction, Froz
 from metarank_core.jobs.train.prospects import Option, Prospects
 from metarank_core.jobs.train.result import Trial
 from metarank_core.jobs.train.trials import Candidate, Trials
-from metarank_core.jobs.train.tuning import MAX_EPOCHS, Timetable, fine_tune
+from metarank_core.jobs.train.tuning import Timetable, fine_tune
 from metarank_core.recipe import Objective
 from metarank_core.samples import FIRST_SAMPLE
 from metarank_core.zoo.spec import ModelSpec
@@ -57,17 +57,14 @@ class Search:
         rows = len(frozen.rows.labels)
         if self._spare(small) < fitting + MIN_DRAWS * self._seconds(small):
             return
-        prospects = self._prospects(spec, frozen)
+        prospects = Prospects.of(spec, frozen, len(trials.pictures), self._has_detail)
+        logger.info("%s has %.1f points of headroom, with %.0f s left", spec.name, prospects.headroom, self.clock.left)
         if larger := self._largest(spec, small, rows, fitting):
             self._try_more_pixels(prospects, larger, fitting)
         if prospects.headroom < MIN_HEADROOM or not trials.held_out[:rows].any():
             return
 
-        option = self._option(prospects)
-        is_short = MIN_DRAWS / 2 < option.effort.draws < min(2 * MIN_DRAWS, MAX_EPOCHS * rows)
-        if is_short and prospects.headroom >= LARGE_HEADROOM and (cheaper := self.favourites.cheaper_than(spec)):
-            rival = self._prospects(cheaper, self._first_frozen(cheaper.seeing(trials.data.view, SCORING_SIDE))[0])
-            option = max(map(self._option, (prospects, rival)), key=lambda each: each.expected)
+        option = prospects.best_option(trials.data.view, self._seconds, lambda each: self._timetable(each).learning)
         if option.effort.draws >= MIN_DRAWS and option.expected > self._to_beat + MIN_HEADROOM / 2:
             self._fine_tune(option)
 
@@ -116,11 +113,6 @@ class Search:
             self._to_beat = frozen.value
         return frozen
 
-    def _prospects(self, spec: ModelSpec, frozen: FrozenModel) -> Prospects:
-        prospects = Prospects.of(spec, frozen, len(self.trials.pictures), self._has_detail)
-        logger.info("%s has %.1f points of headroom, with %.0f s left", spec.name, prospects.headroom, self.clock.left)
-        return prospects
-
     def _largest(self, spec: ModelSpec, small: ModelSpec, rows: int, fitting: float) -> ModelSpec | None:
         """The model at the largest size at which there is time for the same pictures again."""
         least = math.ceil(MIN_ENLARGEMENT * small.preprocessing.size)
@@ -153,9 +145,6 @@ class Search:
 
     def _timetable(self, spec: ModelSpec) -> Timetable:
         return Timetable.of(self.trials, self._spare(spec), self._seconds(spec))
-
-    def _option(self, prospects: Prospects) -> Option:
-        return prospects.best_option(self.trials.data.view, self._seconds, lambda spec: self._timetable(spec).learning)
 
     def _fine_tune(self, option: Option) -> None:
         trials, spec, best, expected = self.trials, option.effort.spec, self.trials.best, min(option.expected, 100)
