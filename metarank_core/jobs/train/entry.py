@@ -33,6 +33,8 @@ DEFAULT_BUDGET = 300
 MIN_BUDGET = 10
 # The largest shares of the time for reading pictures, for choosing their view, and for testing.
 READING_SHARE, VIEW_SHARE, TESTING_SHARE = 0.4, 0.1, 0.35
+# The share of the budget by which testing may run over, rather than leave a few pictures out.
+OVERTIME = 0.04
 # Exporting a network takes about as long as loading it this many times.
 EXPORT_LOADS = 8
 # Without splits, up to this many pictures are too few to set a fifth aside for good.
@@ -143,7 +145,7 @@ def _train(
             dataset.splits.keys() == {"train"} and subset.picture_count == dataset.picture_count <= MAX_USED_WHOLE
         )
         whole = trials.use_whole(clock.deadline) if is_small else None
-        judged, found = whole or trials.test(reading.shuffled(splits.test), clock.deadline + 0.02 * clock.budget)
+        judged, found = whole or trials.test(reading.shuffled(splits.test), clock.deadline + OVERTIME * clock.budget)
         split_notes = [note for note in splits.notes if not (whole and note.startswith("Held out"))]
         notes = [*reading.subset_notes(dataset, subset), *split_notes, *dataset.warnings, *favourites.notes]
         result = trials.conclude(judged, found, clock.spent, notes)
