@@ -9,6 +9,7 @@ import json
 import math
 import sys
 import time
+from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 
@@ -60,11 +61,17 @@ def timm_loop(folder: Path, seconds: float) -> tuple[str, float]:
 def autogluon(folder: Path, seconds: float) -> tuple[str, float]:
     import pandas as pd
     from autogluon.multimodal import MultiModalPredictor
+    from autogluon.multimodal.models import timm_image
+
+    # It has no option to shrink a transformer, and DINOv2's own 518 pixels would take six times as long.
+    timm_image.create_model = partial(
+        timm.create_model, img_size=224, pretrained_cfg_overlay={"input_size": (3, 224, 224)}
+    )
 
     train, test = (
         pd.DataFrame(ImageFolder(folder / split).samples, columns=["image", "label"]) for split in ("train", "test")
     )
-    choices = {"model.timm_image.checkpoint_name": DINOV2, "model.timm_image.image_size": 224}
+    choices = {"model.timm_image.checkpoint_name": DINOV2}
     predictor = MultiModalPredictor(label="label", problem_type="classification")
     predictor.fit(train, time_limit=seconds, hyperparameters=choices)
     return DINOV2, (predictor.predict(test) == test["label"]).mean()
