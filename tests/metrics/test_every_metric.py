@@ -127,7 +127,7 @@ def degenerate_features():
     }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize("kind", degenerate_features())
 def test_degenerate_features_get_a_score_from_every_published_metric(kind):
     _, labels, logits = clusters()

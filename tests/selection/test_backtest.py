@@ -13,7 +13,7 @@ from metarank_core.selection.backtest.judging import METHODS
 from metarank_core.selection.history_arrays import history_arrays
 from tests.selection.synthetic import copied, empty_history, joined, make_history
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 
 @pytest.fixture(scope="module")

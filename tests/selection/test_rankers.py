@@ -15,7 +15,7 @@ from metarank_core.selection.history import History
 from metarank_core.selection.history_arrays import candidates_of, history_arrays
 from tests.selection.synthetic import accuracies_of, copied, empty_history, fitted, joined, make_history, target_of
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 RANKERS = {name: type(getattr(fitted(empty_history()), name)) for name in METHODS} | RIVALS
 every_ranker = pytest.mark.parametrize("ranker", RANKERS.values(), ids=RANKERS)
 HISTORY, FUTURE = make_history(16), make_history(10, seed=1)

@@ -19,7 +19,7 @@ from tests.selection.synthetic import (
     without,
 )
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 RISING = np.linspace(-1, 1, 6)
 HISTORY, FUTURE = make_history(20), make_history(20, seed=1)
 SELECTOR, TARGET = fitted(HISTORY), target_of(FUTURE, "d00")

@@ -70,8 +70,9 @@ def test_the_folder_has_all_that_is_needed_to_repeat_and_judge_the_run(trained, 
     assert {path.stat().st_mode for path in output.iterdir()} == {(tmp_path / "usual").stat().st_mode}
     recipe = json.loads((output / "metarank.json").read_text())["recipe"]
     assert ("learning_rate" if result.kind == "finetuned" else "views") in recipe
-    assert [trial.pictures for trial in result.trials if trial.chosen] == [36]
-    assert {row["split"] for row in rows_of(output / "splits.csv")} == {"train", "validation", "test"}
+    splits = [row["split"] for row in rows_of(output / "splits.csv")]
+    assert set(splits) == {"train", "validation", "test"}
+    assert [trial.pictures for trial in result.trials if trial.chosen] == [len(splits) - splits.count("test")]
     assert len(rows_of(output / "confusion.csv")) == 3
     assert f"{result.accuracy:.1f}%" in (output / "README.md").read_text()
     assert [trial.kind for trial in result.trials if trial.chosen] == [result.kind]
