@@ -19,7 +19,7 @@ GAPS = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan",
 _SEPARATORS = "\t;,|"
 _ROWS_SEARCHED_FOR_HEADER = 50
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\r|\n)', re.IGNORECASE)
-# Spreadsheets put a row of units under the header, and one of totals, with some cells empty, at the end.
+# Spreadsheets put a row of units under the header, and one of totals at the end.
 _UNIT = re.compile(r"[%-]|\(.*\)|\[.*\]")
 _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
 # For each decimal mark, the numbers that can be written with it.
@@ -169,13 +169,20 @@ def _read_text(text: str, name: str, expected: Collection[str], separators: str 
         rows.append(Row(line, cells + ("",) * (width - len(cells))))
     if rows and all(_UNIT.fullmatch(cell) for cell in rows[0].cells if cell):
         del rows[0]
-    if rows and _TOTAL.fullmatch(next(filter(None, rows[-1].cells))) and not all(rows[-1].cells):
+    if rows and _ends_in_totals(rows):
         del rows[-1]
 
     used = [i for i in range(width) if header.cells[i] or any(row.cells[i] for row in rows)]
     header, *rows = (Row(line, tuple(cells[i] for i in used)) for line, cells in (header, *rows))
     columns = tuple(column_name(cell) or f"column_{i}" for i, cell in enumerate(header.cells, start=1))
     return Table(name, columns, header, tuple(rows), separator)
+
+
+def _ends_in_totals(rows: list[Row]) -> bool:
+    """A full row may be one of data with such a name, unless it counts the ones above it."""
+    last = rows[-1].cells
+    counts = (str(sum(row.cells[column] == "1" for row in rows[:-1])) for column in range(1, len(last)))
+    return bool(_TOTAL.fullmatch(next(filter(None, last)))) and (not all(last) or last[1:] == tuple(counts) != ())
 
 
 def _decode(data: bytes, name: str) -> str:

@@ -42,6 +42,11 @@ def test_the_usual_variants_read_the_same(text, encoding):
     assert table.numbers("accuracy") == [93.1, 88]
 
 
+@pytest.mark.parametrize(("last", "files"), [("Total,2,1", ["a", "b", "c"]), ("mean,0,1", ["a", "b", "c", "mean"])])
+def test_a_full_last_row_is_one_of_totals_only_if_it_adds_up(last, files):
+    assert read_table(f"file,cat,dog\na,1,0\nb,0,1\nc,1,0\n{last}\n".encode(), "labels.csv").texts("file") == files
+
+
 def test_rows_keep_their_lines_and_their_text():
     table = read('sep=,\nTitle\ndataset,model\n\n"two\nlines",=1+1\n<script>,"../x, y"\nshort\n')
     assert table.rows == ((5, ("two\nlines", "=1+1")), (7, ("<script>", "../x, y")), (8, ("short", "")))
