@@ -5,7 +5,7 @@ import pytest
 
 from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.jobs.train.prospects import Prospects
-from metarank_core.jobs.train.search import should_replace
+from metarank_core.jobs.train.search import Search, should_replace
 from metarank_core.jobs.train.tuning import Timetable
 from metarank_core.zoo.resolve import resolve_models
 
@@ -34,6 +34,13 @@ def test_more_time_buys_more_pixels_and_then_fewer_shortcuts():
 
 def test_pixels_that_were_measured_to_harm_are_not_bought():
     assert sizes_of(effort_for(10**5, doubling=-1)) == (126, 126)
+
+
+@pytest.mark.parametrize("side", [32, 1000])
+@pytest.mark.parametrize(("headroom", "is_first"), [(3, True), (20, False)])
+def test_pictures_of_any_size_get_more_pixels_first_where_fine_tuning_adds_little(side, headroom, is_first):
+    search = Search(trials=None, favourites=None, clock=None, tested=0, side=side)
+    assert search._pixels_come_first(SimpleNamespace(frozen=None, headroom=headroom), None) == is_first
 
 
 def test_a_model_of_a_fixed_size_is_trained_at_that_size():

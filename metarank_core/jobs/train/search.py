@@ -26,7 +26,7 @@ LONGEST_WITHOUT_MODEL, EARLY_ROWS = 40, 256
 # More pixels are worth another pass if a side grows by this factor.
 MIN_ENLARGEMENT = 1.2
 # In points of headroom. Below the first, fine-tuning is not tried. Below the second, more pixels come before it, and
-# above the third they do not. Between those two, what they add is measured.
+# above the third they do not. Between those two, what they add is measured: enlarging small pictures can add much too.
 MIN_HEADROOM, LARGE_HEADROOM, DECISIVE_HEADROOM = 1.0, 5.0, 12.0
 # A run that draws fewer pictures does not help.
 MIN_DRAWS = 400
@@ -57,7 +57,7 @@ class Search:
         rows = len(frozen.rows.labels)
         if self._spare(small) < fitting + MIN_DRAWS * self._seconds(small):
             return
-        prospects = Prospects.of(spec, frozen, len(trials.pictures), self._has_detail)
+        prospects = Prospects.of(spec, frozen, len(trials.pictures), has_more_detail=self.side >= SCORING_SIDE)
         logger.info("%s has %.1f points of headroom, with %.0f s left", spec.name, prospects.headroom, self.clock.left)
         if larger := self._largest(spec, small, rows, fitting):
             self._try_more_pixels(prospects, larger, fitting)
@@ -67,11 +67,6 @@ class Search:
         option = prospects.best_option(trials.data.view, self._seconds, lambda each: self._timetable(each).learning)
         if option.effort.draws >= MIN_DRAWS and option.expected > self._to_beat + MIN_HEADROOM / 2:
             self._fine_tune(option)
-
-    @property
-    def _has_detail(self) -> bool:
-        """Whether the pictures have more to show than the first frozen model saw, or as much."""
-        return self.side >= SCORING_SIDE
 
     def _seconds(self, spec: ModelSpec) -> float:
         """For a picture, without gradients."""
@@ -132,8 +127,6 @@ class Search:
 
     def _pixels_come_first(self, prospects: Prospects, extraction: Extraction) -> bool:
         frozen, headroom = prospects.frozen, prospects.headroom
-        if not self._has_detail:
-            return headroom < MIN_HEADROOM
         if not LARGE_HEADROOM <= headroom < DECISIVE_HEADROOM:
             return headroom < LARGE_HEADROOM
         extraction.extend(FIRST_SAMPLE, self.clock.deadline)
