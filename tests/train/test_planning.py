@@ -36,9 +36,19 @@ def test_pixels_that_were_measured_to_harm_are_not_bought():
     assert sizes_of(effort_for(10**5, doubling=-1)) == (126, 126)
 
 
-@pytest.mark.parametrize("side", [32, 1000])
-@pytest.mark.parametrize(("headroom", "is_first"), [(3, True), (20, False)])
-def test_pictures_of_any_size_get_more_pixels_first_where_fine_tuning_adds_little(side, headroom, is_first):
+@pytest.mark.parametrize(("headroom", "doubling"), [(8, -1), (20, 4)])
+def test_what_pixels_add_to_the_frozen_model_counts_only_where_its_features_will_stay(headroom, doubling):
+    spec = resolve_models(["vit_small_patch14_dinov2.lvd142m"])[0]
+    frozen = SimpleNamespace(spec=spec.seeing("whole", 112))
+    prospects = Prospects(spec, frozen, pictures=500, headroom=headroom, doubling=4, misfit=0.5)
+    prospects.note_gain(spec.seeing("whole", 224), -1)
+    assert prospects.doubling == doubling
+
+
+@pytest.mark.parametrize(
+    ("side", "headroom", "is_first"), [(1000, 3, True), (1000, 20, False), (32, 3, False), (32, 0.5, True)]
+)
+def test_small_pictures_are_enlarged_first_only_where_fine_tuning_adds_nothing(side, headroom, is_first):
     search = Search(trials=None, favourites=None, clock=None, tested=0, side=side)
     assert search._pixels_come_first(SimpleNamespace(frozen=None, headroom=headroom), None) == is_first
 

@@ -20,6 +20,8 @@ SHORT_DRAWS, SHORT_EPOCHS = 1200, 1
 SHARPER_GAIN, ENLARGED_GAIN = 0.18, 0.06
 # Features with less headroom than the first suit the task, and those with more than the second do not.
 FITTING_HEADROOM, MISFITTING_HEADROOM = 6.0, 24.0
+# With this much, fine-tuning changes the features so far that the frozen model says little about what pixels will add.
+DECISIVE_HEADROOM = 12.0
 
 
 class Option(NamedTuple):
@@ -53,7 +55,8 @@ class Prospects:
 
     def note_gain(self, larger: ModelSpec, gain: float) -> None:
         """What the frozen model was measured to gain at a larger size."""
-        self.doubling = gain / self._doublings(larger)
+        if self.headroom < DECISIVE_HEADROOM:
+            self.doubling = gain / self._doublings(larger)
 
     def best_option(
         self, view: View, seconds: Callable[[ModelSpec], float], time_for: Callable[[ModelSpec], float]

@@ -11,7 +11,7 @@ from metarank_core.jobs.recommend.scoring import SCORING_SIDE
 from metarank_core.jobs.train.clock import Clock
 from metarank_core.jobs.train.favourites import Favourites, Speed
 from metarank_core.jobs.train.frozen import MAX_ROWS, MIN_ROWS, Extraction, FrozenModel
-from metarank_core.jobs.train.prospects import Option, Prospects
+from metarank_core.jobs.train.prospects import DECISIVE_HEADROOM, Option, Prospects
 from metarank_core.jobs.train.result import Trial
 from metarank_core.jobs.train.trials import Candidate, Trials
 from metarank_core.jobs.train.tuning import Timetable, fine_tune
@@ -25,9 +25,9 @@ FIRST_SHARE, CHEAP_SHARE = 0.75, 0.2
 LONGEST_WITHOUT_MODEL, EARLY_ROWS = 40, 256
 # More pixels are worth another pass if a side grows by this factor.
 MIN_ENLARGEMENT = 1.2
-# In points of headroom. Below the first, fine-tuning is not tried. Below the second, more pixels come before it, and
-# above the third they do not. Between those two, what they add is measured: enlarging small pictures can add much too.
-MIN_HEADROOM, LARGE_HEADROOM, DECISIVE_HEADROOM = 1.0, 5.0, 12.0
+# In points of headroom. Below the first, fine-tuning is not tried. Below the second, more pixels come before it.
+# From there to a decisive headroom, what they add is measured.
+MIN_HEADROOM, LARGE_HEADROOM = 1.0, 5.0
 # A run that draws fewer pictures does not help.
 MIN_DRAWS = 400
 # Saving a model, loading it again and writing its figures take about as long as loading it this many times.
@@ -57,7 +57,7 @@ class Search:
         rows = len(frozen.rows.labels)
         if self._spare(small) < fitting + MIN_DRAWS * self._seconds(small):
             return
-        prospects = Prospects.of(spec, frozen, len(trials.pictures), has_more_detail=self.side >= SCORING_SIDE)
+        prospects = Prospects.of(spec, frozen, len(trials.pictures), self._has_detail)
         logger.info("%s has %.1f points of headroom, with %.0f s left", spec.name, prospects.headroom, self.clock.left)
         if larger := self._largest(spec, small, rows, fitting):
             self._try_more_pixels(prospects, larger, fitting)
@@ -67,6 +67,14 @@ class Search:
         option = prospects.best_option(trials.data.view, self._seconds, lambda each: self._timetable(each).learning)
         if option.effort.draws >= MIN_DRAWS and option.expected > self._to_beat + MIN_HEADROOM / 2:
             self._fine_tune(option)
+
+    @property
+    def _has_detail(self) -> bool:
+        """Whether the pictures have more to show than the first frozen model saw, or as much.
+
+        Enlarging smaller ones can help a frozen model, but the same time helps more as steps of fine-tuning.
+        """
+        return self.side >= SCORING_SIDE
 
     def _seconds(self, spec: ModelSpec) -> float:
         """For a picture, without gradients."""
@@ -127,6 +135,8 @@ class Search:
 
     def _pixels_come_first(self, prospects: Prospects, extraction: Extraction) -> bool:
         frozen, headroom = prospects.frozen, prospects.headroom
+        if not self._has_detail:
+            return headroom < MIN_HEADROOM
         if not LARGE_HEADROOM <= headroom < DECISIVE_HEADROOM:
             return headroom < LARGE_HEADROOM
         extraction.extend(FIRST_SAMPLE, self.clock.deadline)
