@@ -74,10 +74,12 @@ def test_a_norm_is_not_folded_where_that_would_change_the_features():
             shared = self.convolution(pixels)
             return torch.cat([self.norm(shared), shared], 1)
 
-    module = Shortcut().eval()
+    # One small block among several, since a norm that is itself a stage is never folded.
+    module = nn.Sequential(Shortcut(), nn.Conv2d(16, 64, 3, bias=False), nn.Conv2d(64, 64, 1, bias=False)).eval()
     spec = from_module(module, mean=(0, 0, 0), std=(1, 1, 1), size=32)
     pixels = torch.tensor(centre_crop(PHOTOS[0], spec.preprocessing)).permute(2, 0, 1)[None] / 255
-    np.testing.assert_allclose(Extractor(spec)(PHOTOS).features[:1], module(pixels).mean((2, 3)).detach(), atol=1e-4)
+    features = Extractor(spec, "float32")(PHOTOS).features
+    np.testing.assert_allclose(features[:1], module(pixels).mean((2, 3)).detach(), atol=1e-4)
 
 
 def test_rows_are_the_readable_training_pictures_in_path_order(tmp_path, tiny_zoo):
