@@ -86,7 +86,10 @@ def test_a_refresh_that_was_stopped_goes_on_from_its_checkpoint(shapes, store, t
         train(*step)
 
     monkeypatch.setattr(Trainer, "train", stopped_at_the_fourth)
-    monkeypatch.setattr(worker, "CHECKPOINT_SECONDS", 0.001)
+    # One step between checkpoints, however uneven the machine's speed is.
+    advance = LearningRateSweep.advance
+    monkeypatch.setattr(LearningRateSweep, "advance", lambda sweep, *limits: advance(sweep, sweep.done + 1))
+    monkeypatch.setattr(worker, "CHECKPOINT_SECONDS", 1e-6)
     monkeypatch.setattr(worker, "CHECKPOINT_SHARE", 1e6)
     assert worker.Worker().do(work).failure == "TimeoutError"
     report = worker.Worker().do(work)

@@ -219,8 +219,8 @@ def test_small_data_without_splits_is_used_whole_and_a_plain_module_loads_again(
 
 def test_a_balanced_objective_finds_the_rare_class(tmp_path):
     random = np.random.default_rng(0)
-    for split in ("train", "test"):
-        for label, count in enumerate((190, 12)):
+    for split, counts in (("train", (190, 12)), ("test", (100, 100))):
+        for label, count in enumerate(counts):
             (tmp_path / "data" / split / str(label)).mkdir(parents=True)
             for number in range(count):
                 pixels = random.normal(110 + 22 * label, 12) + random.normal(0, 25, (24, 24, 3))
