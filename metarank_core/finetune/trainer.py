@@ -64,6 +64,7 @@ class Trainer:
         self.spec, self.network, self.head, self.bfloat16 = spec, backbone.network, head, bfloat16
         self._backbone = backbone
         self.device = device = next(head.parameters()).device
+        self._layout = training_layout(self.network, device)
         self._recipe, self._smoothing, self.classes = recipe, smoothing, width
         self._start = {name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()}
         self._part, self._evaluation_batch = recipe.batch_size, EVALUATION_BATCHES[device.type]
@@ -215,7 +216,7 @@ class Trainer:
             return self._backbone.embed(self._inputs(pixels)).features.float()
 
     def _inputs(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self._normalise(pixels).contiguous(memory_format=_layout(self.device))
+        return self._normalise(pixels).contiguous(memory_format=self._layout)
 
     def _precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.bfloat16 else nullcontext()
@@ -282,7 +283,8 @@ def trainable(
     """The model on the device, its new head, and whether to train it in bfloat16."""
     backbone = load_backbone(spec)
     head = backbone.new_head(width)
-    backbone.network.requires_grad_(True).to(device, memory_format=_layout(device))  # type: ignore[call-overload]
+    layout = training_layout(backbone.network, device)
+    backbone.network.requires_grad_(True).to(device, memory_format=layout)  # type: ignore[call-overload]
     slower = precision == "auto" and device.type == "cpu" and is_mobile(backbone.network)
     if bfloat16 := uses_bfloat16(precision, device) and not slower:
         prefer_plain_attention(backbone.network, spec.preprocessing.size, device)
@@ -297,5 +299,9 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _layout(device: torch.device) -> torch.memory_format:
-    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+def training_layout(network: nn.Module, device: torch.device) -> torch.memory_format:
+    """Channels last is faster, but with AVX-512 it crashes on the gradients of a narrow, strided 1x1 convolution."""
+    convolutions = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+    would_crash = any(each.kernel_size == (1, 1) != each.stride and each.in_channels % 16 for each in convolutions)
+    is_plain = device.type == "mps" or (device.type == "cpu" and would_crash)
+    return torch.contiguous_format if is_plain else torch.channels_last

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from metarank_core import from_module
+from metarank_core.finetune.trainer import training_layout
 from metarank_core.zoo.loading import load_backbone
 from metarank_core.zoo.resolve import default_zoo, resolve_models
 from tests.zoo.support import tiny_transformer
@@ -108,7 +109,7 @@ def test_a_new_head_is_zero_and_takes_the_features(spec, pixels):
 def test_it_learns_and_what_it_saves_predicts_alike(spec, pixels, tmp_path):
     backbone, untouched = load_backbone(spec), load_backbone(spec).network.state_dict()
     backbone.new_head(3)
-    network = backbone.network.to(memory_format=torch.channels_last).train()
+    network = backbone.network.to(memory_format=training_layout(backbone.network, pixels.device)).train()
     optimiser = torch.optim.Adam(network.parameters(), 1e-3)
     for _ in range(4):
         optimiser.zero_grad()
