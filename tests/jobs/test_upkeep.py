@@ -84,15 +84,14 @@ def test_a_copy_is_the_same_dataset_and_a_version_is_of_its_family(team):
     assert families["first"] == families["re-encoded"] != families["second"]
 
 
-def test_a_new_test_split_is_fine_tuned_again_and_reuses_the_training_pictures_features(team):
+def test_a_new_test_split_is_fine_tuned_again_but_not_scored_again(team):
     cached = team.store.list("cache")
-    (team.folder / "first/test/disc/000.png").unlink()
+    # This leaves too few test pictures to measure a frozen model on, which would cache their features.
+    for path in team.folder.glob("first/test/*/000.png"):
+        path.unlink()
     register(team.store, team.folder / "first")
     assert {work.dataset.name for work in team.refresh().work} == {"first"}
-    now = team.store.list("cache")
-    assert cached.items() <= now.items()
-    # At most the new test pictures' features, for each of the two models.
-    assert [path.split("/")[1] for path in now.keys() - cached.keys()] in ([], ["features"] * 2)
+    assert team.store.list("cache") == cached
     assert status(team.store).datasets == 2
 
 
