@@ -302,6 +302,7 @@ def seeded(seed: int) -> Iterator[None]:
 def training_layout(network: nn.Module, device: torch.device) -> torch.memory_format:
     """Channels last is faster, but with AVX-512 it crashes on the gradients of a narrow, strided 1x1 convolution."""
     convolutions = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
-    would_crash = any(each.kernel_size == (1, 1) != each.stride and each.in_channels % 16 for each in convolutions)
+    strided = (each for each in convolutions if each.kernel_size == (1, 1) and each.stride != (1, 1))
+    would_crash = any(each.in_channels % 16 for each in strided)
     is_plain = device.type == "mps" or (device.type == "cpu" and would_crash)
     return torch.contiguous_format if is_plain else torch.channels_last
