@@ -5,7 +5,7 @@ from pathlib import Path
 
 from metarank_core.keys import content_key, file_digest
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 @cache

@@ -6,7 +6,6 @@ from typing import Any
 
 from prefect import Flow
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.filters import DeploymentFilter
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.deployments.runner import RunnerDeployment
 from prefect.events import DeploymentEventTrigger
@@ -98,15 +97,10 @@ def deployments(settings: Settings) -> list[RunnerDeployment]:
     ]
 
 
-def take_over(settings: Settings) -> None:
-    """Start watching without waiting for the next shift, and delete what would do the same work twice."""
+def start_watching(settings: Settings) -> None:
+    """Without waiting for the next shift."""
     tag = store_tag(settings.store)
     with get_client(sync_client=True) as client:
-        # Version 0.1 gave all five the tag as their name.
-        for each in client.read_deployments(
-            deployment_filter=DeploymentFilter.model_validate({"name": {"any_": [tag]}})
-        ):
-            client.delete_deployment(each.id)
         client.create_flow_run_from_deployment(client.read_deployment_by_name(f"{watch.name}/{watch.name}-{tag}").id)
 
 
@@ -133,7 +127,7 @@ def deploy(settings: Settings, work_pool: str, image: str | None = None) -> list
         for deployment in defined:
             deployment.job_variables = {"env": settings_variables(settings)}
             deployment.apply(work_pool_name=work_pool, image=image)
-        take_over(settings)
+        start_watching(settings)
     return [deployment.full_name for deployment in defined]
 
 

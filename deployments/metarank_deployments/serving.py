@@ -23,7 +23,7 @@ from metarank_core.metadb.keys import INBOX, RECOMMENDATIONS
 from metarank_core.metadb.store import Store
 from metarank_core.settings import Settings, load_settings
 from metarank_core.zoo.resolve import resolve_models
-from metarank_deployments.definitions import deployments, settings_variables, take_over
+from metarank_deployments.definitions import deployments, settings_variables, start_watching
 from metarank_flows.cluster import (
     CERTIFICATE,
     LOOPBACK,
@@ -178,7 +178,7 @@ def _run_deployments(settings: Settings, ready: Path) -> None:
         # Said outright, so that it is taken back from a work pool.
         deployment.work_pool_name = deployment.work_queue_name = None
         runner.add_deployment(deployment)
-    take_over(settings)
+    start_watching(settings)
     ready.touch()
     asyncio.run(runner.start())
 

@@ -159,12 +159,4 @@ def _intact(store: Store, number: int) -> Snapshot | None:
 
 
 def _latest_intact(store: Store, numbers: list[int]) -> Snapshot:
-    """A client of format 1 that was running during the migration takes later snapshots for damage, and commits
-    without what they added. Such a commit is passed over; the next refresh gathers its results.
-    """
-    older = None
-    for snapshot in filter(None, (_intact(store, number) for number in reversed(numbers))):
-        if snapshot.format >= store.format:
-            return snapshot
-        older = older or snapshot
-    return older or Snapshot()
+    return next(filter(None, (_intact(store, number) for number in reversed(numbers))), Snapshot())

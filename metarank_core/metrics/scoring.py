@@ -18,17 +18,16 @@ def score_parts(
     labels: Labels,
     logits: ArrayLike | None = None,
     metrics: Sequence[str] | None = None,
-    holdout: tuple[ArrayLike, Labels] | None = None,
+    *,
     depths: Sequence[NDArray[Any]] = (),
     groups: ArrayLike | None = None,
 ) -> dict[str, float]:
     """The parts of the named metrics, or of all, from (n, D) features, n labels and (n, S) logits.
 
-    A metric that the model cannot have is absent. `holdout` is the features and labels of a validation
-    split, on which the probes are then judged. A class with a single row is left out.
+    A metric that the model cannot have is absent. A class with a single row is left out.
     """
     selected = select_metrics(metrics)
-    statistics = Statistics(features, labels, logits, holdout, depths, groups)
+    statistics = Statistics(features, labels, logits, depths=depths, groups=groups)
     parts: dict[str, float] = {}
     for metric in selected:
         if statistics.has_logits or not metric.needs_logits:

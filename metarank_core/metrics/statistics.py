@@ -1,35 +1,23 @@
 """What a metric is given: one model's view of one sample, with shared work done once and on demand."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from metarank_core.errors import InputError
 from metarank_core.metrics.arrays import Floats, Hashes, Indices, read_only
 from metarank_core.metrics.classes import Classes
 from metarank_core.metrics.decomposition import Decomposition, decompose
 from metarank_core.metrics.inputs import Labels, checked_labels, checked_matrix, split_classes
 from metarank_core.metrics.rows import (
     content_order,
-    distinct_rows,
     row_hashes,
-    stratified_sample,
     take_rows,
 )
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Holdout:
-    """Validation rows, labelled with the class numbers of the training rows."""
-
-    features: Floats
-    labels: Indices
 
 
 class Statistics:
@@ -43,7 +31,6 @@ class Statistics:
     labels: Indices  # (n,); ascending, from 0 to the number of classes less one
     classes: Classes
     hashes: Hashes  # (n,); equal for equal rows
-    holdout: Holdout | None
     depths: tuple[NDArray[Any], ...]  # each (n, 4 quarters, channels); none for features from elsewhere
     groups: NDArray[Any]  # (n,); equal for rows that must be left out together
 
@@ -52,7 +39,7 @@ class Statistics:
         features: ArrayLike,
         labels: Labels,
         logits: ArrayLike | None = None,
-        holdout: tuple[ArrayLike, Labels] | None = None,
+        *,
         depths: Sequence[NDArray[Any]] = (),
         groups: ArrayLike | None = None,
     ) -> None:
@@ -72,7 +59,6 @@ class Statistics:
         self.depths = tuple(depth[self._order] for depth in depths)
         self.groups = self.hashes if groups is None else np.asarray(groups)[self._order]
         read_only(self.features, self.hashes, self.groups, *self.depths)
-        self.holdout = None if holdout is None else self._unseen_rows(*holdout)
         self._shared: dict[Callable[[Statistics], Any], Any] = {}
 
     @property
@@ -119,27 +105,6 @@ class Statistics:
         if compute not in self._shared:
             self._shared[compute] = compute(self)
         return self._shared[compute]
-
-    def _unseen_rows(self, features: ArrayLike, labels: Labels) -> Holdout | None:
-        """A sample of the distinct rows that are of a known class and are not copies of training rows."""
-        names = checked_labels(labels, "holdout labels")
-        if not names and np.size(features) == 0:
-            return None
-        matrix = checked_matrix(features, "holdout features", len(names))
-        if matrix.shape[1] != self.features.shape[1]:
-            raise InputError(
-                f"The holdout features have {matrix.shape[1]} columns, but the features have {self.features.shape[1]}."
-            )
-        numbers, hashes = _numbered(names, self._class_names), row_hashes(matrix)
-        rows = np.flatnonzero((numbers >= 0) & ~np.isin(hashes, self.hashes))
-        if len(rows) == 0:
-            return None
-        rows = rows[np.lexsort((hashes[rows], numbers[rows]))]
-        rows = rows[distinct_rows(hashes[rows], numbers[rows])]
-        rows = rows[stratified_sample(numbers[rows])]
-        holdout = Holdout(take_rows(matrix, rows), numbers[rows])
-        read_only(holdout.features, holdout.labels)
-        return holdout
 
 
 def _numbered(labels: list[Hashable], classes: list[Hashable]) -> Indices:

@@ -14,8 +14,6 @@ from metarank_core.jobs.history.fit import history_of
 from metarank_core.jobs.history.register import open_registered
 from metarank_core.jobs.history.status import status
 from metarank_core.jobs.refresh.plan import plan_refresh
-from metarank_core.keys import content_key
-from metarank_core.metadb.keys import snapshot_paths
 from metarank_core.metadb.snapshots import all_snapshots, answering_snapshot, current_snapshot
 from metarank_core.metadb.store import Store, StoreError
 from metarank_core.metadb.tables import is_whole, read_results
@@ -141,13 +139,3 @@ def test_a_migration_that_is_interrupted_at_any_write_loses_nothing(tmp_path, mo
             curate.remove(store, "pets")
         assert accuracies(store) == rest
     assert allowed > 3
-
-
-def test_a_commit_by_an_older_client_that_was_still_running_drops_nothing(released):
-    stale = json.loads(released.read(snapshot_paths(current_snapshot(released).number)[0]))["record"]
-    migrated = curate.remove(released, "pets")
-    stale["number"] = migrated.number + 1
-    late = json.dumps({"checksum": content_key(stale), "record": stale}).encode()
-    released.write(snapshot_paths(stale["number"])[0], late)
-    assert current_snapshot(Store(released.url)) == migrated
-    assert curate.pin(released, None).number == migrated.number + 2

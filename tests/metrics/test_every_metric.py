@@ -83,12 +83,6 @@ def test_without_logits_it_is_absent_only_if_it_needs_them(name):
     assert tuple(score_parts(features, labels, None, [name])) == expected
 
 
-@each_metric
-def test_only_probes_use_the_holdout(name):
-    inputs, holdout = clusters(), clusters(seed=1)[:2]
-    assert (score_parts(*inputs, [name], holdout) != score_parts(*inputs, [name])) == (name in PROBES)
-
-
 def zoo_scores(name, **models):
     labels = next(iter(models.values()))[1]
     features = {model: inputs[0] for model, inputs in models.items()}

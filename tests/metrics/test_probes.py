@@ -13,8 +13,8 @@ from tests.metrics.examples import clusters
 PROBES = ["probe", "probe_accuracy", "knn"]
 
 
-def probes(features, labels, holdout=None):
-    return score_parts(features, labels, metrics=PROBES, holdout=holdout)
+def probes(features, labels):
+    return score_parts(features, labels, metrics=PROBES)
 
 
 def unit_rows(rows, mean):
@@ -62,21 +62,6 @@ def test_probes_match_a_literal_leave_one_out(sizes, width):
     assert probes(features, labels) == pytest.approx(expected, rel=1e-5)
 
 
-def split(separation=0.4):
-    features, labels, _ = clusters((30, 20, 24), separation=separation)
-    return features[::2], labels[::2], features[1::2], labels[1::2]
-
-
-def test_with_a_holdout_they_match_a_literal_train_and_test():
-    features, labels, held_features, held_labels = split()
-    rows, queries = (unit_rows(matrix, features.mean(axis=0)) for matrix in (features, held_features))
-    indicators = np.eye(3)[labels]
-    priors = indicators.mean(axis=0)
-    expected = literal_verdict(priors + ridge_prediction(rows, indicators - priors, queries), held_labels)
-    expected["knn"] = np.mean(labels[cdist(queries, rows).argmin(axis=1)] == held_labels)
-    assert probes(features, labels, (held_features, held_labels)) == pytest.approx(expected, rel=1e-5)
-
-
 @pytest.mark.parametrize("sizes", [[2] * 2, [2] * 16, [4] * 4, [4] * 16], ids=str)
 def test_noise_scores_chance_however_few_rows_a_class_has(sizes):
     draws = [probes(*clusters(sizes, 100, separation=0, seed=seed)[:2]) for seed in range(150)]
@@ -108,25 +93,3 @@ def test_a_class_of_copies_counts_as_a_single_row():
     features[12:] = features[12]
     assert probes(features, labels) == pytest.approx(probes(features[:12], labels[:12]))
     assert probes(features[6:], labels[6:]) == {}
-
-
-def test_holdout_rows_that_were_trained_on_repeated_or_of_unknown_classes_are_not_judged():
-    features, labels, held_features, held_labels = split()
-    messy_features = np.vstack([features[:9], held_features[::-1], held_features[:5], held_features[:3] + 1])
-    messy_labels = [*labels[:9], *held_labels[::-1], *held_labels[:5], "new", "new", "newer"]
-    clean = probes(features, labels, (held_features, held_labels))
-    assert probes(features, labels, (messy_features, messy_labels)) == clean
-
-
-def test_a_holdout_with_nothing_to_judge_falls_back_on_leaving_one_out():
-    features, labels, _, _ = split()
-    assert probes(features, labels, (features, labels)) == probes(features, labels)
-    assert probes(features, labels, (features[:0], [])) == probes(features, labels)
-
-
-def test_a_holdout_sees_through_near_copies():
-    features, labels, held_features, held_labels = split(separation=0)
-    jitter = np.random.default_rng(0).normal(scale=0.01, size=features.shape)
-    doubled = np.vstack([features, features + jitter]), np.tile(labels, 2)
-    assert min(probes(*doubled).values()) > 0.9
-    assert max(probes(*doubled, (held_features, held_labels)).values()) < 0.55

@@ -68,11 +68,6 @@ def test_bad_input_is_refused_with_its_cause(arguments, message):
         score_features(**{"features": {"a": FEATURES}, "labels": LABELS} | arguments)
 
 
-def test_a_holdout_of_another_width_is_refused():
-    with pytest.raises(InputError, match="holdout features have 3 columns"):
-        score_parts(FEATURES, LABELS, holdout=(FEATURES[:, :3], LABELS))
-
-
 def test_parts_are_scaled_across_models_and_weighted():
     parts = pd.DataFrame(
         {

@@ -100,7 +100,7 @@ class Scorer:
         if missing := {label: metric for label, metric in wanted.items() if label not in known}:
             outputs, names = self.outputs(spec, sample, advance), [metric.name for metric in missing.values()]
             parts = score_parts(
-                outputs.features, sample.labels, outputs.logits, names, None, outputs.depths, sample.groups
+                outputs.features, sample.labels, outputs.logits, names, depths=outputs.depths, groups=sample.groups
             )
             known |= {
                 label: {part: parts[part] for part in metric.parts if part in parts}

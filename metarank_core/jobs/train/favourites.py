@@ -114,7 +114,9 @@ class Favourites:
                 try:
                     extraction.extend(FIRST_SAMPLE, clock.deadline)
                     rows, outputs = trials.rows(extraction), extraction.outputs
-                    parts = score_parts(outputs.features, rows.labels, None, [PROBE], None, outputs.depths, rows.groups)
+                    parts = score_parts(
+                        outputs.features, rows.labels, None, [PROBE], depths=outputs.depths, groups=rows.groups
+                    )
                     probes[spec.identity] = parts[PROBE]
                 except Exception as error:
                     self.notes.append(f"{spec.name} could not be probed: {cause_of(error)}")

@@ -13,7 +13,6 @@ from metarank_core.metrics.classes import Classes
 from metarank_core.metrics.classifier import (
     SHARPNESS_PRIOR,
     fit_classifier,
-    kernel,
     left_out_scores,
     ridge_inverse,
     views_of,
@@ -76,20 +75,12 @@ def _judge(statistics: Statistics) -> Verdict | None:
         return None
     classes = Classes(labels)
     training = statistics.features[rows]
-    mean = training.mean(axis=0)
-    _centre_and_normalise(training, mean)
+    training -= training.mean(axis=0)
+    training *= inverse_norms(training)
     cosines = training @ training.T
-
-    holdout = statistics.holdout
-    if holdout is not None and (judged := np.isin(holdout.labels, known)).any():
-        labels = known.searchsorted(holdout.labels[judged])
-        holdout_cosines = _centre_and_normalise(holdout.features[judged], mean) @ training.T
-        neighbour_hits = classes.labels[_without_ties(holdout_cosines).argmax(axis=1)] == labels
-        scores = _holdout_scores(cosines, holdout_cosines, classes)
-    else:
-        del training
-        neighbour_hits = _left_out_neighbour_hits(cosines, classes)
-        scores = classes.priors + left_out_scores(ridge_inverse(cosines), classes.labels)
+    del training
+    neighbour_hits = _left_out_neighbour_hits(cosines, classes)
+    scores = classes.priors + left_out_scores(ridge_inverse(cosines), classes.labels)
     return Verdict(_calibrated_probability(scores, labels), _accuracy(scores, labels), neighbour_hits.mean())
 
 
@@ -99,17 +90,6 @@ def _training_rows(statistics: Statistics) -> Indices:
     rows = distinct_rows(statistics.hashes, labels)
     rows = rows[np.bincount(labels[rows])[labels[rows]] > 1]
     return rows[stratified_sample(labels[rows])]
-
-
-def _centre_and_normalise(rows: Floats, mean: Floats) -> Floats:
-    rows -= mean
-    rows *= inverse_norms(rows)
-    return rows
-
-
-def _holdout_scores(cosines: Floats, holdout_cosines: Floats, classes: Classes) -> Floats:
-    targets = (classes.labels[:, None] == np.arange(len(classes))) - classes.priors
-    return classes.priors + kernel(holdout_cosines) @ (ridge_inverse(cosines) @ targets)
 
 
 def _left_out_neighbour_hits(cosines: Floats, classes: Classes) -> Floats:
