@@ -1,4 +1,4 @@
-"""The sample sizes at which scores are kept, so that like is compared with like."""
+"""The sample sizes and resolutions at which scores are kept, so that like is compared with like."""
 
 import math
 from collections.abc import Iterable
@@ -14,6 +14,13 @@ OPENING_SIZE = 4
 
 # Stands for the size of imported scores, which come from other code and unknown pictures.
 IMPORTED = 0
+
+# Metrics are computed at each model's own resolution. The default ranking's shortcut is one probe at this many pixels
+# a side, which takes a third of the time.
+QUICK_SIDE = 128
+PROBE = "depth_probe"
+QUICK_PREFIX = f"{QUICK_SIDE}px:"
+QUICK_PROBE = QUICK_PREFIX + PROBE
 
 
 def nearest_sample(sizes: Iterable[int], sample: int) -> int | None:

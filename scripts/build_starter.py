@@ -16,7 +16,7 @@ import pandas as pd
 from metarank_core.datasets import Dataset, open_dataset
 from metarank_core.features.pool import ExtractorPool
 from metarank_core.jobs.history.register import pack
-from metarank_core.jobs.recommend.scoring import Scorer
+from metarank_core.jobs.recommend.scoring import Scorer, score_versions
 from metarank_core.metadb.checksummed import read_result, write_result
 from metarank_core.metadb.keys import accuracy_path, description_path, scores_path
 from metarank_core.metadb.records import Accuracy, Provenance, Result, Scores
@@ -49,9 +49,9 @@ def computed_results(store: Store, scorer: Scorer, key: str, provenance: Provena
         return Scores(
             dataset=key,
             model=model,
-            by_sample={size: scorer.scores(model, size, list(metrics)) for size in SIZES},
+            by_sample={size: scorer.kept_scores(model, size, list(metrics)) for size in SIZES},
             frozen=scorer.frozen_figures(model) if model.name.startswith(MEASURED) else {},
-            versions={part: metric.version for metric in metrics.values() for part in metric.parts},
+            versions=score_versions(list(metrics)),
         )
 
     versions = {name: metric.version for name, metric in metrics.items()}

@@ -15,7 +15,7 @@ from metarank_core.metadb.store import Store
 from metarank_core.metadb.tables import COLUMNS, MODEL_FACTS, Tables, parsed_table, read_tables
 from metarank_core.metrics.registry import builtin_metrics
 from metarank_core.recipe import Objective
-from metarank_core.samples import IMPORTED
+from metarank_core.samples import IMPORTED, PROBE, QUICK_PREFIX, QUICK_PROBE
 from metarank_core.selection.history import History
 
 IMPORTED_PREFIX = "imported:"
@@ -108,12 +108,21 @@ class Knowledge:
         rows = self.tables["scores"]
         current = rows.groupby("metric")["version"].last().to_dict()
         current |= {part: metric.version for metric in builtin_metrics().values() for part in metric.parts}
+        current[QUICK_PROBE] = current[PROBE]
         rows = rows[rows["version"].isna() | (rows["version"] == rows["metric"].map(current))]
-        rows = _latest(rows, datasets, ["model", "sample", "metric"])
+        rows = _latest(_with_resolution(rows), datasets, ["model", "sample", "metric"])
         imported = rows["sample"] == IMPORTED
         if imported.any() and not imported.all():
             return rows.assign(metric=rows["metric"].mask(imported, IMPORTED_PREFIX + rows["metric"]))
         return rows
+
+
+def _with_resolution(rows: pd.DataFrame) -> pd.DataFrame:
+    """Version 0.2 computed every metric at the quick resolution. Only its results have the probe just once."""
+    own = rows[rows["sample"] != IMPORTED]
+    with_probe, with_quick_probe = (set(own.loc[own["metric"] == name, "result"]) for name in (PROBE, QUICK_PROBE))
+    is_quick = rows["result"].isin(with_probe - with_quick_probe) & (rows["sample"] != IMPORTED)
+    return rows.assign(metric=rows["metric"].mask(is_quick, QUICK_PREFIX + rows["metric"].astype(str)))
 
 
 def _latest(rows: pd.DataFrame, datasets: list[str], identity: list[str]) -> pd.DataFrame:

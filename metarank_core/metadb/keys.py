@@ -40,6 +40,7 @@ ATTEMPTS = "attempts"
 DESCRIPTION_VERSION = 2
 FEATURES_VERSION = 2
 FINETUNE_VERSION = 1
+SCORES_VERSION = 3
 
 
 def snapshot_paths(number: int) -> tuple[str, str]:
@@ -77,7 +78,7 @@ def scores_path(
     dataset: str, model: "ModelSpec", metrics: Mapping[str, int], precision: str, view: str = "auto"
 ) -> str:
     """`metrics` holds each metric's version."""
-    key = named_key(metrics=metrics, precision=precision, view=view, version=FEATURES_VERSION)
+    key = named_key(metrics=metrics, precision=precision, view=view, version=SCORES_VERSION)
     return f"{RESULTS}/{dataset}/{model.key}/scores-{key}.json"
 
 

@@ -21,7 +21,7 @@ class History:
     # Complete runs of one objective. The weight is 1 for a full recipe and less for a trial of a few steps.
     accuracies: pd.DataFrame
     # Columns: dataset, model, sample (see `metarank_core.samples`), metric, score.
-    # Metrics that depend on the whole zoo are held as their parts.
+    # Metrics that depend on the whole zoo are held as their parts. The quick probe has a name of its own.
     scores: pd.DataFrame
     # Index: model. Columns: architecture, family, pretraining, parameters. Imported models have no row.
     models: pd.DataFrame

@@ -9,7 +9,7 @@ import pandas as pd
 
 from metarank_core.errors import InputError
 from metarank_core.metrics import combine
-from metarank_core.samples import FIRST_SAMPLE
+from metarank_core.samples import FIRST_SAMPLE, QUICK_PREFIX, QUICK_PROBE
 from metarank_core.selection.agreement import weighted_tau
 from metarank_core.selection.arrays import Flags, Floats, Indices, positions, ratio, take
 from metarank_core.selection.history import History, Target
@@ -44,6 +44,8 @@ class Candidates:
     meta_features: Mapping[str, float]
     zoo: Zoo
     scores: dict[int, Scores]
+    # By sample size, (models,): the quick probe, which the fused ranker goes by.
+    probes: dict[int, Floats]
     recipe: str
 
     @property
@@ -65,6 +67,8 @@ class HistoryArrays:
     meta: Floats
     zoo: Zoo
     scores: dict[int, Scores]
+    # By sample size, (datasets, models).
+    probes: dict[int, Floats]
     # (studies,)
     study_dataset: Indices
     study_recipe: np.ndarray
@@ -133,6 +137,7 @@ class HistoryArrays:
             origins=self.origins[kept],
             meta=self.meta[kept],
             scores={size: Scores(at.metrics, at.values[:, kept]) for size, at in self.scores.items()},
+            probes={size: at[kept] for size, at in self.probes.items()},
             study_dataset=(kept.cumsum() - 1)[self.study_dataset[studies]],
             study_recipe=self.study_recipe[studies],
             accuracy=self.accuracy[studies],
@@ -145,6 +150,7 @@ class HistoryArrays:
         return replace(
             self,
             scores={size: Scores(at.metrics, np.where(hidden, np.nan, at.values)) for size, at in self.scores.items()},
+            probes={size: np.where(hidden, np.nan, at) for size, at in self.probes.items()},
             accuracy=np.where(hidden, np.nan, self.accuracy),
             run_weight=np.where(hidden, 0, self.run_weight),
         )
@@ -170,6 +176,7 @@ def history_arrays(history: History) -> HistoryArrays:
         columns=["dataset", "model", "figure", "value"]
     ).to_numpy():
         frozen.setdefault((dataset, model), {})[figure] = value
+    scores, probes = _scores_and_probes(history.scores, datasets, models)
     return HistoryArrays(
         datasets=np.array(datasets, dtype=object),
         names=np.array(_texts(facts["name"], datasets), dtype=object),
@@ -178,7 +185,8 @@ def history_arrays(history: History) -> HistoryArrays:
         meta_names=meta_names,
         meta=transformed(meta_names, meta.to_numpy(float)),
         zoo=_zoo(history.models, models),
-        scores=_scores(history.scores, datasets, models),
+        scores=scores,
+        probes=probes,
         study_dataset=studies // max(len(recipes), 1),
         study_recipe=np.array(recipes, dtype=object)[studies % max(len(recipes), 1)],
         accuracy=accuracy,
@@ -194,9 +202,14 @@ def candidates_of(target: Target) -> Candidates:
     models = sorted(set(map(str, names)))
     if not models:
         raise InputError("There is no model to rank. Name at least one.")
-    dense = _scores(target.scores.assign(dataset=""), [""], models)
-    scores = {sample: Scores(at.metrics, at.values[:, 0]) for sample, at in dense.items()}
-    return Candidates(target.meta_features, _zoo(target.models, models), scores, target.recipe)
+    scores, probes = _scores_and_probes(target.scores.assign(dataset=""), [""], models)
+    return Candidates(
+        meta_features=target.meta_features,
+        zoo=_zoo(target.models, models),
+        scores={size: Scores(at.metrics, at.values[:, 0]) for size, at in scores.items()},
+        probes={size: at[0] for size, at in probes.items()},
+        recipe=target.recipe,
+    )
 
 
 def _coded(column: pd.Series) -> tuple[list[str], Indices]:
@@ -231,6 +244,17 @@ def _zoo(table: pd.DataFrame, models: Sequence[str]) -> Zoo:
         pretrainings=_texts(facts["pretraining"], [""] * len(models)),
         log_parameters=np.log(np.where(parameters > 0, parameters, np.nan)),
     )
+
+
+def _scores_and_probes(
+    rows: pd.DataFrame, datasets: Sequence[str], models: Sequence[str]
+) -> tuple[dict[int, Scores], dict[int, Floats]]:
+    """Scores at a reduced resolution never pass for those of the metrics."""
+    if rows.empty:
+        return {}, {}
+    is_quick = rows["metric"].str.startswith(QUICK_PREFIX)
+    probes = _scores(rows[rows["metric"] == QUICK_PROBE], datasets, models)
+    return _scores(rows[~is_quick], datasets, models), {size: at.values[0] for size, at in probes.items()}
 
 
 def _scores(rows: pd.DataFrame, datasets: Sequence[str], models: Sequence[str]) -> dict[int, Scores]:

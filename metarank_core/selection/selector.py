@@ -119,10 +119,10 @@ class Selector:
         if method in METHODS:
             ranker: Ranker = getattr(self, method)
             return ranker.predict(candidates)
-        scores = candidates.scores[candidates.sample].of([method])[0]
-        if np.isnan(scores).all():
+        scored = candidates.scores.get(candidates.sample)
+        if scored is None or method not in scored.metrics:
             raise InputError(
                 f"No model has a score for {method!r}. The method must be {', '.join(METHODS)} "
                 "or a metric that these models can have."
             )
-        return scores
+        return scored.of([method])[0]

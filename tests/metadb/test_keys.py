@@ -21,7 +21,7 @@ GOLDEN = [
     "results/d/3a6c483787963851df7515eeff526969/accuracy-f8b51c403b27ad2d3294e544028040a7.json",
     "results/d/3a6c483787963851df7515eeff526969/accuracy-b9154873290045c66fd902946634a634.json",
     "results/d/imported-2ad58285b17143fadfe1ee3eb91775c2.json",
-    "results/d/3a6c483787963851df7515eeff526969/scores-26f3b691a5c6f965832f3d6f1573ce60.json",
+    "results/d/3a6c483787963851df7515eeff526969/scores-bf4803eb36a3d94099e5facc97ea94ad.json",
     "results/d/description-2.json",
 ]
 KEYED = (Recipe, Training, Preprocessing, ModelSpec, Imported, ImportedAccuracy)

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from metarank_core.metrics.frozen import Frozen
+from metarank_core.samples import QUICK_PROBE
 from metarank_core.selection.history import History, Target
 from metarank_core.selection.history_arrays import history_arrays
 from metarank_core.selection.selector import Selector
@@ -35,6 +36,7 @@ def make_history(datasets=16, models=6, samples=(128,), seed=0, quality=None, pr
             "prior": quality + random.normal(0, 0.02, fit.shape),
             "noise": random.normal(size=fit.shape),
         }
+        by_metric[QUICK_PROBE] = by_metric["depth_probe"]
         scores += [pairs.assign(sample=sample, metric=name, score=v.ravel()) for name, v in by_metric.items()]
     # Fine-tuning adds half a logit, and held-out pictures differ from left-out ones by dataset.
     held_out = logits - 0.5 + random.normal(0, 0.3, level.shape)

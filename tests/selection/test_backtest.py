@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from metarank_core.errors import InputError
-from metarank_core.samples import IMPORTED
+from metarank_core.samples import IMPORTED, QUICK_PROBE
 from metarank_core.selection.backtest.folds import backtest, held_out_predictions, utilities
 from metarank_core.selection.backtest.judging import METHODS
 from metarank_core.selection.history_arrays import history_arrays
@@ -60,7 +60,9 @@ def test_fixed_metrics_static_and_oracle_match_a_direct_calculation():
     history = make_history(7)
     found = backtest(history, quick=True).methods
     accuracy = history.accuracies.pivot(index="dataset", columns="model", values="accuracy")
-    scores = history.scores.pivot(index=["metric", "dataset"], columns="model", values="score")
+    scores = history.scores[history.scores["metric"] != QUICK_PROBE].pivot(
+        index=["metric", "dataset"], columns="model", values="score"
+    )
     static = pd.DataFrame({key: accuracy.drop(key).rank(axis=1).mean() for key in accuracy.index}).T
     taus = {}
     for name, table in {"static": static, **{q: scores.loc[q] for q in scores.index.levels[0]}}.items():

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from metarank_core.samples import IMPORTED
+from metarank_core.samples import IMPORTED, QUICK_PROBE
 from metarank_core.selection import METHODS
 from metarank_core.selection.backtest.predictions import RIVALS
 from metarank_core.selection.fused import ranker as fused
@@ -85,7 +85,8 @@ def test_the_fused_ranker_matches_a_dense_regression_written_out():
         make_history(3, seed=2, recipe="long", weight=0.5),
         make_history(3, seed=3, prefix="i", origin="imported"),
     ]
-    history = joined(*parts[:2], replace(parts[2], scores=parts[2].scores.assign(sample=IMPORTED)))
+    imported = parts[2].scores[parts[2].scores["metric"] != QUICK_PROBE].assign(sample=IMPORTED)
+    history = joined(*parts[:2], replace(parts[2], scores=imported))
     facts = history.models.assign(parameters=np.arange(1, 7) * 5e6, pretraining=["imagenet-1k", "image-text"] * 3)
     history = replace(history, models=facts, accuracies=history.accuracies.sample(frac=0.85, random_state=0))
     target = replace(TARGET, models=facts, recipe="long")

@@ -7,6 +7,7 @@ import pytest
 
 from metarank_core.metadb.history import starter_history
 from metarank_core.metrics.frozen import Frozen
+from metarank_core.samples import QUICK_PROBE
 from metarank_core.selection.backtest.folds import backtest
 from metarank_core.selection.fused.ranker import FusedRanker
 from metarank_core.selection.history import Target
@@ -19,6 +20,7 @@ def test_held_out_quality():
     result = backtest(starter_history())
     tau = {name: method.tau for name, method in (result.methods | result.scenarios).items()}
     assert tau["fused"] > max(0.795, tau["metarank"])
+    assert tau["metarank"] > 0.72
     assert tau["empty_history"] > 0.6
     assert result.calibration.top_error.value < 4.5
     assert result.calibration.top_width.value < 20
@@ -44,6 +46,6 @@ def test_an_unknown_model_overtakes_the_favourite_with_a_clearly_better_probe(sk
     models = history.models.loc[["vit_small_patch14_dinov2.lvd142m"] * 2].set_axis(
         ["new", "vit_small_patch14_dinov2.lvd142m"]
     )
-    scores = pd.DataFrame({"model": models.index, "sample": 128, "metric": "depth_probe", "score": [skill, 0.7]})
+    scores = pd.DataFrame({"model": models.index, "sample": 128, "metric": QUICK_PROBE, "score": [skill, 0.7]})
     new, favourite = FusedRanker.fit(history_arrays(history)).predict(candidates_of(Target({}, scores, models)))
     assert (new > favourite) == wins

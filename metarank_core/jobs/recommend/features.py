@@ -119,7 +119,9 @@ class ArraySource:
     def rows_at(self, size: int) -> int:
         return min(size, len(self._order))
 
-    def scores(self, spec: ModelFacts, size: int, metrics: Sequence[str], advance: Advance = None) -> dict[str, float]:
+    def scores(
+        self, spec: ModelFacts, size: int, metrics: Sequence[str], advance: Advance = None, *, quick: bool = False
+    ) -> dict[str, float]:
         rows, logits = self._order[:size], self._given.logits.get(spec.name)
         features = np.asarray(self._given.features[spec.name])[rows]
         return score_parts(features, self._labels[rows], None if logits is None else np.asarray(logits)[rows], metrics)

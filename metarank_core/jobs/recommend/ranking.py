@@ -17,9 +17,8 @@ from metarank_core.metrics.frozen import Measurement
 from metarank_core.metrics.registry import available_metrics, builtin_metrics
 from metarank_core.progress import Progress
 from metarank_core.recipe import View
-from metarank_core.samples import FIRST_SAMPLE, SAMPLE_SIZES
+from metarank_core.samples import FIRST_SAMPLE, PROBE, QUICK_PROBE, QUICK_SIDE, SAMPLE_SIZES
 from metarank_core.selection import METHODS
-from metarank_core.selection.fused.ranker import PROBE
 from metarank_core.selection.history import Target
 from metarank_core.selection.history_arrays import Candidates, candidates_of
 from metarank_core.selection.selector import ModelForecast
@@ -47,7 +46,9 @@ class FeatureSource(Protocol):
     def meta_features(self) -> dict[str, float]: ...
     def download_bytes(self, spec: Any) -> int: ...
     def rows_at(self, size: int) -> int: ...
-    def scores(self, spec: Any, size: int, metrics: Sequence[str], advance: Advance = None) -> dict[str, float]: ...
+    def scores(
+        self, spec: Any, size: int, metrics: Sequence[str], advance: Advance = None, *, quick: bool = False
+    ) -> dict[str, float]: ...
     def rows_to_measure(self, spec: Any) -> int: ...
     def measure(self, spec: Any, advance: Advance = None) -> Measurement: ...
     def row(self, number: int) -> tuple[str, str]: ...
@@ -71,6 +72,8 @@ class Ranking:
         self._selector, self._objective, self._latencies = fitted.selector, settings.objective, latencies
         self.recipe = settings.training(sum(source.class_sizes.values())).label
         self._size = SAMPLE_SIZES[-1] if request.all_pictures or request.method not in METHODS else FIRST_SAMPLE
+        # A metric that gives the order is computed as published. Features that were given have no other resolution.
+        self._is_quick = request.method in ("fused", "static") and source.view is not None
         self._models = {model.identity: model for model in models}
         self._over = {
             identity: broken
@@ -84,14 +87,15 @@ class Ranking:
     def score(self) -> None:
         """On a small sample of the training pictures, which alone decide the order."""
         self._meta_features = self._source.meta_features()
-        metrics, rows = self._metrics(), self._source.rows_at(self._size)
+        metrics = self._metrics()
+        rows = self._source.rows_at(self._size) * (1 if self._is_quick else 2)
         planned = self._worth_scoring()
         if megabytes := round(sum(self._source.download_bytes(self._models[each]) for each in planned) / 1e6):
             self._progress(f"Up to {megabytes:,} MB of weights will be downloaded", 0, 1)
         advance, tried = self._bar("Scoring the models", rows * len(planned)), 0
         while identity := next((each for each in planned if each not in self._scores), None):
             try:
-                self._scores[identity] = self._source.scores(self._models[identity], self._size, metrics, advance)
+                self._scores[identity] = self._scored(self._models[identity], metrics, advance)
             except StoreError:
                 raise
             except Exception as error:
@@ -182,6 +186,11 @@ class Ranking:
             snapshot=self._fitted.snapshot,
             selector=self._fitted.key,
         )
+
+    def _scored(self, model: ModelFacts, metrics: Sequence[str], advance: Advance) -> dict[str, float]:
+        scores = self._source.scores(model, self._size, metrics, advance, quick=self._is_quick)
+        quick = scores if self._is_quick else self._source.scores(model, self._size, [PROBE], advance, quick=True)
+        return scores | {QUICK_PROBE: quick[PROBE]}
 
     def _worth_scoring(self) -> list[str]:
         """In order. Of many candidates, those that can neither win nor reach the cost front are left out."""
@@ -299,12 +308,16 @@ class Ranking:
             return result.MetricChoice(reason="No metric was chosen, since the history has no comparable scores.")
         utilities = {metric.name: round(metric.utility, 4) for metric in choice.ranking}
         similar = [past.name for past in choice.evidence if past.utility is not None][:SHOWN_EVIDENCE]
+        reason = f"would order the models by {choice.metric}, going by past datasets such as {listed(similar)}."
         return result.MetricChoice(
             metric=choice.metric,
             metrics=list(utilities),
             utilities=utilities,
             scores={self._models[identity].name: score for identity, score in choice.scores.items()},
             evidence=[result.PastDataset.model_validate(past, from_attributes=True) for past in choice.evidence],
-            reason=f"The MetaRank paper's method would order the models by {choice.metric}, going by past datasets "
-            f"such as {listed(similar)}.",
+            approximate=self._is_quick,
+            reason=f"An approximation of the MetaRank paper's method, on scores at {QUICK_SIDE} pixels, {reason} "
+            "--method metarank runs the full method."
+            if self._is_quick
+            else f"The MetaRank paper's method {reason}",
         )

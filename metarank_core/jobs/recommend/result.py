@@ -93,6 +93,8 @@ class MetricChoice(Part):
     # The chosen metric's score for each model.
     scores: dict[str, float] = {}
     evidence: list[PastDataset] = []
+    # Whether it was given the default ranking's quick scores, and not every model's at its own resolution.
+    approximate: bool = False
     reason: str
 
 

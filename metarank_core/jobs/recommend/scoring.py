@@ -26,13 +26,11 @@ from metarank_core.metrics import score_parts, select_metrics
 from metarank_core.metrics.classifier import is_clearly_better, views_of
 from metarank_core.metrics.frozen import Measurement, Rows, measure
 from metarank_core.recipe import Objective, View
-from metarank_core.samples import FIRST_SAMPLE, SAMPLE_SIZES
+from metarank_core.samples import FIRST_SAMPLE, PROBE, QUICK_PROBE, QUICK_SIDE, SAMPLE_SIZES
 from metarank_core.zoo import catalogue
 from metarank_core.zoo.resolve import default_zoo
 from metarank_core.zoo.spec import ModelSpec
 
-# Models are compared at this many pixels a side, which orders them as well as 224 in a third of the time.
-SCORING_SIDE = 128
 # By a model's parameters times its pixels, relative to 224: the training pictures that it is measured with.
 MEASURING_SAMPLES = {12e6: 1024, 35e6: 512, float("inf"): 256}
 HELD_OUT_SAMPLE, MIN_HELD_OUT = 300, 16
@@ -73,7 +71,7 @@ class Scorer:
             return "whole"
         sample, encoder = self.sample(VIEW_SAMPLE), default_zoo()[meta.ENCODER]
         try:
-            crop, whole = (self.outputs(encoder.seeing(view, SCORING_SIDE), sample) for view in ("crop", "whole"))
+            crop, whole = (self.outputs(encoder.seeing(view, QUICK_SIDE), sample) for view in ("crop", "whole"))
         except StoreError:
             raise
         except Exception:  # `meta_features` says why the encoder cannot be run
@@ -84,7 +82,7 @@ class Scorer:
     @property
     def side(self) -> int:
         """The pixels a side that the pictures have to offer."""
-        return max(SCORING_SIDE, round(statistics.median(min(size) for size in self.sample(FIRST_SAMPLE).sizes)))
+        return max(QUICK_SIDE, round(statistics.median(min(size) for size in self.sample(FIRST_SAMPLE).sizes)))
 
     def download_bytes(self, spec: ModelSpec) -> int:
         return catalogue.download_bytes(spec)
@@ -92,8 +90,15 @@ class Scorer:
     def rows_at(self, size: int) -> int:
         return len(self.sample(size))
 
-    def scores(self, spec: ModelSpec, size: int, metrics: Sequence[str], advance: Advance = None) -> dict[str, float]:
-        spec, sample = spec.seeing(self.view, SCORING_SIDE), self.sample(size)
+    def scores(
+        self, spec: ModelSpec, size: int, metrics: Sequence[str], advance: Advance = None, *, quick: bool = False
+    ) -> dict[str, float]:
+        """With the model's own preprocessing, but for a view that the user chose, or else at the `quick` resolution."""
+        if quick:
+            spec = spec.seeing(self.view, QUICK_SIDE)
+        elif self._view != "auto":
+            spec = spec.seeing(self._view, spec.preprocessing.size)
+        sample = self.sample(size)
         path = keys.sample_scores_path(spec, sample=sample.key, made_with=self._extractors.made_with(spec))
         known = cached.root if (cached := read_record(self._store, path, _CachedScores)) else {}
         wanted = {f"{metric.name}@{metric.version}": metric for metric in select_metrics(metrics)}
@@ -189,8 +194,12 @@ class Scorer:
 
     def record(self, key: str, spec: ModelSpec, metrics: Sequence[str]) -> Scores:
         """What a history keeps of a model on it: the scores at every size, and the frozen model's figures."""
-        by_sample = {size: self.scores(spec, size, metrics) for size in SAMPLE_SIZES}
-        return Scores(dataset=key, model=spec, by_sample=by_sample, frozen=self.frozen_figures(spec))
+        by_sample = {size: self.kept_scores(spec, size, metrics) for size in SAMPLE_SIZES}
+        frozen = self.frozen_figures(spec)
+        return Scores(dataset=key, model=spec, by_sample=by_sample, frozen=frozen, versions=score_versions(metrics))
+
+    def kept_scores(self, spec: ModelSpec, size: int, metrics: Sequence[str]) -> dict[str, float]:
+        return self.scores(spec, size, metrics) | {QUICK_PROBE: self.scores(spec, size, [PROBE], quick=True)[PROBE]}
 
     def frozen_figures(self, spec: ModelSpec) -> dict[str, float]:
         measurement = self.measure(spec)
@@ -202,7 +211,7 @@ class Scorer:
 
     @property
     def _encoder(self) -> ModelSpec:
-        return default_zoo()[meta.ENCODER].seeing(self.view, SCORING_SIDE)
+        return default_zoo()[meta.ENCODER].seeing(self.view, QUICK_SIDE)
 
     def _blocks(self, sample: Sample) -> dict[str, slice]:
         """Cut where the smaller samples end, so that a larger one reuses their features."""
@@ -227,6 +236,12 @@ class Scorer:
             return None
         self._held_out_samplers.append(sampler)
         return held_out if len(held_out) >= MIN_HELD_OUT and len(set(held_out.labels)) > 1 else None
+
+
+def score_versions(metrics: Sequence[str]) -> dict[str, int]:
+    """The version of the metric behind each score that a history keeps."""
+    versions = {part: metric.version for metric in select_metrics(metrics) for part in metric.parts}
+    return versions | {QUICK_PROBE: select_metrics([PROBE])[0].version}
 
 
 def images_for(

@@ -22,7 +22,7 @@ from metarank_core.metadb.keys import CHECKPOINTS, checkpoint_path, is_cache
 from metarank_core.metadb.records import Accuracy, Provenance, Result, Scores
 from metarank_core.metadb.store import Store
 from metarank_core.metadb.weights import with_shared_weights
-from metarank_core.metrics import load_metric, select_metrics
+from metarank_core.metrics import load_metric
 from metarank_core.recipe import Training
 from metarank_core.settings import Precision
 from metarank_core.zoo.spec import ModelSpec
@@ -148,9 +148,7 @@ def scoring_provenance(precision: Precision, device: str = "auto") -> Provenance
 def scores_record(
     scorer: Scorer, dataset: str, spec: ModelSpec, metrics: Sequence[str], provenance: Provenance, view: str = "auto"
 ) -> Scores:
-    versions = {part: metric.version for metric in select_metrics(metrics) for part in metric.parts}
-    facts = {"versions": versions, "view": view, "provenance": provenance}
-    return scorer.record(dataset, spec, metrics).model_copy(update=facts)
+    return scorer.record(dataset, spec, metrics).model_copy(update={"view": view, "provenance": provenance})
 
 
 def accuracy_record(

@@ -13,15 +13,14 @@ from metarank_core.features.extractor import Extractor
 from metarank_core.features.latency import latency_ms
 from metarank_core.jobs.history.fit import fitted_selector
 from metarank_core.jobs.recommend.request import Limits
-from metarank_core.jobs.recommend.scoring import SCORING_SIDE
 from metarank_core.jobs.train.clock import Clock
 from metarank_core.jobs.train.frozen import MIN_ROWS
 from metarank_core.jobs.train.trials import Trials
 from metarank_core.metadb.snapshots import answering_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.metrics import score_parts
-from metarank_core.samples import FIRST_SAMPLE
-from metarank_core.selection.fused.ranker import PROBE, FusedRanker
+from metarank_core.samples import FIRST_SAMPLE, PROBE, QUICK_PROBE, QUICK_SIDE
+from metarank_core.selection.fused.ranker import FusedRanker
 from metarank_core.selection.history import Target
 from metarank_core.selection.history_arrays import candidates_of
 from metarank_core.settings import Settings
@@ -110,7 +109,7 @@ class Favourites:
             is_due = bool(probes) if spec is first else time.monotonic() + guessed(spec) + guessed(first) < deadline
             if is_due and (own := self._speed(spec)) and own.seconds_for(WANTED_PICTURES) < clock.left:
                 trials.progress("Probing models", len(probes), len(rivals) + 1)
-                extraction = trials.extraction(spec.seeing(trials.data.view, SCORING_SIDE))
+                extraction = trials.extraction(spec.seeing(trials.data.view, QUICK_SIDE))
                 try:
                     extraction.extend(FIRST_SAMPLE, clock.deadline)
                     rows, outputs = trials.rows(extraction), extraction.outputs
@@ -128,7 +127,7 @@ class Favourites:
         if self._ranker is None:
             snapshot = answering_snapshot(self._store, None)
             self._ranker = fitted_selector(self._store, snapshot, self._settings).selector.fused
-        rows = [(identity, FIRST_SAMPLE, PROBE, score) for identity, score in probes.items()]
+        rows = [(identity, FIRST_SAMPLE, QUICK_PROBE, score) for identity, score in probes.items()]
         facts = [spec.model_dump(include={"pretraining", "parameters"}) for spec in self._specs.values()]
         scores = pd.DataFrame(rows, columns=["model", "sample", "metric", "score"])
         models = pd.DataFrame(facts, index=list(self._specs)).astype({"parameters": float})
@@ -152,7 +151,7 @@ class Favourites:
             download(spec)
         if limits.max_latency_ms and (broken := limits.broken_by(spec, latency_ms(spec, settings.device))):
             raise InputError(f"it takes {broken}.")
-        extractor = Extractor(spec.seeing("whole", SCORING_SIDE), settings.precision, settings.device)
+        extractor = Extractor(spec.seeing("whole", QUICK_SIDE), settings.precision, settings.device)
         images = self._images[: 16 if (spec.parameters or 0) < 1e8 else 4]
         seconds = []
         for part in (images[:1], images):
@@ -164,7 +163,7 @@ class Favourites:
 
 def _is_much_cheaper(spec: ModelSpec, than: ModelSpec) -> bool:
     """By the operations for a picture or, where those are unknown, by the parameters."""
-    costs = [gmacs(each.seeing("whole", SCORING_SIDE)) for each in (spec, than)]
+    costs = [gmacs(each.seeing("whole", QUICK_SIDE)) for each in (spec, than)]
     ours, theirs = costs if all(costs) else (spec.parameters, than.parameters)
     return MUCH_CHEAPER * (ours or 0) < (theirs or 0)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from metarank_core.errors import cause_of
 from metarank_core.finetune.evaluation import Evaluation
-from metarank_core.jobs.recommend.scoring import SCORING_SIDE
 from metarank_core.jobs.train.clock import Clock
 from metarank_core.jobs.train.favourites import Favourites, Speed
 from metarank_core.jobs.train.frozen import MAX_ROWS, MIN_ROWS, Extraction, FrozenModel
@@ -16,7 +15,7 @@ from metarank_core.jobs.train.result import Trial
 from metarank_core.jobs.train.trials import Candidate, Trials
 from metarank_core.jobs.train.tuning import Timetable, fine_tune
 from metarank_core.recipe import Objective
-from metarank_core.samples import FIRST_SAMPLE
+from metarank_core.samples import FIRST_SAMPLE, QUICK_SIDE
 from metarank_core.zoo.spec import ModelSpec
 
 # Of the spare time: the most for the first frozen model, and what counts as so little that it needs no deciding.
@@ -52,7 +51,7 @@ class Search:
     _to_beat: float = 0
 
     def run(self, spec: ModelSpec) -> None:
-        trials, small = self.trials, spec.seeing(self.trials.data.view, SCORING_SIDE)
+        trials, small = self.trials, spec.seeing(self.trials.data.view, QUICK_SIDE)
         frozen, fitting = self._first_frozen(small)
         rows = len(frozen.rows.labels)
         if self._spare(small) < fitting + MIN_DRAWS * self._seconds(small):
@@ -74,7 +73,7 @@ class Search:
 
         Enlarging smaller ones can help a frozen model, but the same time helps more as steps of fine-tuning.
         """
-        return self.side >= SCORING_SIDE
+        return self.side >= QUICK_SIDE
 
     def _seconds(self, spec: ModelSpec) -> float:
         """For a picture, without gradients."""

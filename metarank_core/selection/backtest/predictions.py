@@ -50,12 +50,18 @@ def predict(
 ) -> Predictions:
     """`selector` was fitted on `training`. `whole` has the scores of every sample size, and `frozen` is by model."""
     size = nearest_sample(whole.scores, FIRST_SAMPLE) or IMPORTED
-    candidates = replace(whole, scores={size: whole.scores[size]} if whole.scores else {})
+    probed = nearest_sample(whole.probes, FIRST_SAMPLE)
+    candidates = replace(
+        whole,
+        scores={size: whole.scores[size]} if whole.scores else {},
+        probes={probed: whole.probes[probed]} if probed else {},
+    )
     # A recommendation does not run the models that are outclassed.
     skipped = selector.fused.outclassed(candidates, candidates.zoo.log_parameters)
     seen = replace(
         candidates,
         scores={n: replace(at, values=np.where(skipped, np.nan, at.values)) for n, at in candidates.scores.items()},
+        probes={n: np.where(skipped, np.nan, at) for n, at in candidates.probes.items()},
     )
     rankings = {"fused": selector.fused.predict(seen), "static": filled(selector.static.predict(candidates), 0.5)}
     choice = selector.metarank.choose(candidates)
@@ -68,7 +74,7 @@ def predict(
         return Predictions(candidates, forecasts, rankings, picks)
 
     rankings |= {name: rival.fit(training).predict(candidates) for name, rival in RIVALS.items()}
-    if whole.sample > size or skipped.any():
+    if whole.probes.keys() != candidates.probes.keys() or skipped.any():
         rankings["fused_all_pictures"] = selector.fused.predict(whole)
     if whole.sample > size:
         rankings["metarank_all_pictures"] = selector.metarank.predict(whole)

@@ -29,7 +29,6 @@ from metarank_core.selection.arrays import (
 )
 from metarank_core.selection.history_arrays import Candidates, HistoryArrays, Scores, Zoo
 
-PROBE = "depth_probe"
 SLOPES = {
     "probe": Prior(0.8, 0.5),
     "usual probe": Prior(1.5, 0.8),
@@ -67,7 +66,8 @@ class FusedRanker:
         weights = np.where(np.isnan(response), 0, history.weight)
         study, model = np.nonzero(weights)
         shape = (len(history.datasets), len(names))
-        probes = _probes(history.scores, FIRST_SAMPLE, shape)
+        size = nearest_sample(history.probes, FIRST_SAMPLE)
+        probes = np.full(shape, np.nan) if size is None else logit(history.probes[size], SKILL_MARGIN)
         centred = probes - known_mean(probes, 1)[:, None]
         usual_probe = known_mean(centred, 0, history.dataset_weight[:, None])
         inputs = _inputs(probes, filled(usual_probe), history.scores, history.zoo)[history.study_dataset[study], model]
@@ -95,7 +95,7 @@ class FusedRanker:
         names = candidates.zoo.names
         known, added = positions(names, self.models), self.recipe_effects.get(candidates.recipe, {})
         effects = take(self.effects, known, axis=0, fill=0) + np.array([added.get(name, 0) for name in names])
-        probes = _probes(candidates.scores, candidates.sample, (len(names),))
+        probes = logit(_skills(candidates), SKILL_MARGIN)
         usual = take(self.usual_probe, known, axis=0)
         # The dataset's level is read off the best known model alone, so that weaker ones cannot move it.
         reference = np.argmax(np.where(np.isnan(probes), -np.inf, filled(usual, -np.inf)))
@@ -112,7 +112,7 @@ class FusedRanker:
 
     def outclassed(self, candidates: Candidates, costs: Floats) -> Flags:
         """By history alone: the models that can neither win nor reach the cost front. A cost of NaN is no rival."""
-        scores = self.predict(replace(candidates, scores={}))
+        scores = self.predict(replace(candidates, scores={}, probes={}))
         known = take(self.evidence, positions(candidates.zoo.names, self.models), axis=0, fill=0) >= MIN_EVIDENCE
         rivals, leads = known & ~np.isnan(costs), scores - scores[:, None]
         off_the_front = (rivals & (costs <= costs[:, None]) & (leads > OUTCLASSED)).any(axis=1)
@@ -124,7 +124,7 @@ class FusedRanker:
 
 
 def at_chance(candidates: Candidates) -> Flags:
-    skills = _skills(candidates.scores, candidates.sample, (len(candidates.zoo.names),))
+    skills = _skills(candidates)
     return (skills < CHANCE_SKILL) & (np.fmax.reduce(skills) > np.maximum(CLEAR_SKILL, 4 * skills))
 
 
@@ -139,13 +139,10 @@ def z_scores(values: Floats) -> Floats:
     return ratio(scores, np.sqrt(known_mean(scores**2, -1))[..., None], np.nan)
 
 
-def _skills(scores: dict[int, Scores], sample: int, shape: tuple[int, ...]) -> Floats:
-    size = nearest_sample([size for size, at in scores.items() if PROBE in at.metrics], sample or FIRST_SAMPLE)
-    return np.full(shape, np.nan) if size is None else scores[size].of([PROBE])[0]
-
-
-def _probes(scores: dict[int, Scores], sample: int, shape: tuple[int, ...]) -> Floats:
-    return logit(_skills(scores, sample, shape), SKILL_MARGIN)
+def _skills(candidates: Candidates) -> Floats:
+    """The quick probe on the largest sample."""
+    probes = candidates.probes
+    return probes[max(probes)] if probes else np.full(len(candidates.zoo.names), np.nan)
 
 
 def _inputs(probes: Floats, usual_probe: Floats, scores: dict[int, Scores], zoo: Zoo) -> Floats:
