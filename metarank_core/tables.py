@@ -9,10 +9,12 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 from metarank_core.errors import InputError
+from metarank_core.spreadsheets import from_text
 
 GAPS = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"})
 
@@ -101,6 +103,23 @@ class Table:
 def column_name(text: str) -> str:
     """`Train Size` and `train-size` are both `train_size`."""
     return re.sub(r"[\s_-]+", "_", text.strip().casefold())
+
+
+@lru_cache(maxsize=64)
+def flag_in(text: str) -> bool | None:
+    """Whether a cell says yes. A gap says no, and anything else gives None."""
+    word = text.casefold()
+    if word in GAPS or word in ("true", "yes", "false", "no"):
+        return word in ("true", "yes")
+    try:
+        return {0.0: False, 1.0: True}.get(float(word.replace(",", ".")))
+    except ValueError:
+        return None
+
+
+def number_in(text: str) -> float | None:
+    """With a decimal point or, failing that, a decimal comma. None if it is no number."""
+    return next((number for mark in ".," if (number := _number(text, mark)) is not None), None)
 
 
 def read_table(data: bytes, name: str, *, expected: Collection[str] = ()) -> Table:
@@ -203,7 +222,7 @@ def _parse(text: str, separator: str, name: str) -> Iterator[Row]:
     line, odd_quotes = 1, text.count('"') % 2
     try:
         for cells in reader:
-            stripped = tuple(map(str.strip, cells))
+            stripped = tuple(map(from_text, map(str.strip, cells)))
             if reader.line_num > line and odd_quotes:
                 raise csv.Error("a quote is never closed")
             if any(stripped):

@@ -79,6 +79,8 @@ READING: dict[str, Any] = {
     name: Annotated[kind | None, typer.Option(metavar=metavar, help=meaning, rich_help_panel="Reading the data")]
     for name, kind, metavar, meaning in (
         ("labels", str, "FILE", "A table of file names and labels."),
+        ("label_by", str, "REGEX", "The part of an image's name or path that is its label."),
+        ("task", str, "NAME", "single-label: labels are classes, even if they look like lists or measurements."),
         ("file_column", str, "NAME", "The column that holds the pictures or their names."),
         ("label_column", str, "NAME", "The column that holds the labels."),
         ("group_column", str, "NAME", "The column of groups, such as patients, that no split may divide, or none."),

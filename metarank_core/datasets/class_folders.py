@@ -19,15 +19,22 @@ class NoClassFolders(InputError):
         self.could_be_classes = could_be_classes
 
 
-def read_class_folders(pictures: list[Entry], name: str, class_depth: int | None, *, has_tables: bool) -> Listing:
+def read_class_folders(
+    pictures: list[Entry], name: str, class_depth: int | None, *, has_tables: bool, classes: Collection[str] = ()
+) -> Listing:
+    """`classes` are those that a trained model knows. One of them alone is then a class, and no wrapper or split."""
+    known = set(map(names.loosely, classes))
     folders = defaultdict(list)
     for entry in pictures:
         folders[entry.path.rpartition("/")[0]].append(entry)
     tree = {tuple(path.split("/")) if path else (): entries for path, entries in sorted(folders.items())}
-    tree, loose = _unwrap(tree)
+    if set(tree) == {()} and names.loosely(name) in known:
+        tree = {(name,): tree[()]}
+    tree, loose = _unwrap(tree, known)
     tree = _with_splits_first(tree)
     branches = _branches(tree)
-    split_of = _split_folders(branches, class_depth)
+    are_classes = all(_is_class(folder, branch, known) for folder, branch in branches.items())
+    split_of = {} if are_classes else _split_folders(branches, class_depth)
 
     listing = Listing()
     parts = [("train", tree)]
@@ -39,23 +46,22 @@ def read_class_folders(pictures: list[Entry], name: str, class_depth: int | None
                 reason = "unlabelled" if folder in split_of else "beside the split folders, in none of them"
                 listing.leave_out(_paths(branch), reason)
 
-    known: set[str] = set()
     for split, part in parts:
         part, above = _unwrap(part, known)
         if set(part) == {()}:
-            if split == "train" and not known:
+            if split == "train" and not listing.splits and not (classes and len(parts) > 1):
                 raise _no_classes(name, part[()])
             listing.leave_out(_paths({(): above + part[()]}), "unlabelled")
             continue
         loose += above + part.get((), [])
         part = {folder: entries for folder, entries in part.items() if folder}
-        if has_tables and not known and all(names.is_container(folder[0]) for folder in part):
+        if has_tables and not listing.splits and all(names.is_container(folder[0]) for folder in part):
             raise NoClassFolders(f"The folders of {name} look like batches.", could_be_classes=True)
         for place, label in _labels(part, class_depth, listing).items():
             labelled = [Picture(path, label, size, etag) for path, size, etag in part[place]]
             listing.splits.setdefault(split, []).extend(labelled)
             if split == "train":
-                known.add(label.casefold())
+                known.add(names.loosely(label))
     if has_tables and len(loose) > len(pictures) / 2:
         raise NoClassFolders(f"Most pictures of {name} are in no class folder.", could_be_classes=True)
     listing.leave_out(sorted(entry.path for entry in loose), "outside the class folders")
@@ -98,11 +104,17 @@ def _unwrap(tree: Tree, classes: Collection[str] = ()) -> tuple[Tree, list[Entry
     passed: list[Entry] = []
     while len(branches := _branches(tree)) == 1:
         ((folder, branch),) = branches.items()
-        if names.clean(folder).casefold() in classes:
+        if _is_class(folder, branch, classes):
             break
         passed += tree.get((), [])
         tree = branch
     return tree, passed
+
+
+def _is_class(folder: str, branch: Tree, classes: Collection[str]) -> bool:
+    """A split called `train` may hold a class called `train`."""
+    inner = (names.loosely(names.clean(each)) for each in _branches(branch) if each != folder)
+    return names.loosely(names.clean(folder)) in classes and not any(each in classes for each in inner)
 
 
 def _with_splits_first(tree: Tree) -> Tree:
@@ -160,5 +172,6 @@ def _no_classes(name: str, entries: list[Entry]) -> NoClassFolders:
     folder = entries[0].path.rpartition("/")[0] or name
     return NoClassFolders(
         f"{name} has only one class or no labels: its training pictures are all in the folder {folder!r}. "
-        "Put at least two classes in a folder each, or give a table of files and labels with --labels."
+        "Put at least two classes in a folder each, or give a table of files and labels with --labels. "
+        r"For names such as cat.0.jpg or great_dane_12.jpg, give --label-by '^(.+?)[._-]?\d+\.'."
     )

@@ -31,6 +31,8 @@ _NOISE_VARIANCE = 8.0
 _MAX_TINT_DIFFERENCE = 12
 _MAX_GAIN = 1.6
 _MIN_CONTRAST = 2.0
+# A smaller image is all outline, so only the same file is a copy of it.
+_MIN_SIDE = 16
 
 # Up to this many pictures all are candidates; beyond it, those that share a bucket of a hash table.
 _EXHAUSTIVE_UP_TO = 4096
@@ -63,6 +65,7 @@ class PerceptualHash(NamedTuple):
     thumbnail: NDArray[np.uint8]
     outline: NDArray[np.float32]
     tint: tuple[float, ...]
+    is_tiny: bool
 
     @property
     def fingerprint(self) -> int:
@@ -80,7 +83,8 @@ def perceptual_hash(image: Image.Image) -> PerceptualHash:
     # In a tiny picture the finest detail is mostly compression noise.
     source = image.convert("L").reduce(2 if min(image.size) < _THUMBNAIL_SIDE else 1)
     thumbnail = source.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.LANCZOS, reducing_gap=4.0)
-    return PerceptualHash(np.array(thumbnail), outline.astype(np.float32), tuple((colour - colour.mean()).tolist()))
+    tint = tuple((colour - colour.mean()).tolist())
+    return PerceptualHash(np.array(thumbnail), outline.astype(np.float32), tint, min(image.size) < _MIN_SIDE)
 
 
 class CopyIndex(Generic[Key]):
@@ -197,6 +201,8 @@ def _bucket_numbers(outlines: NDArray[np.float32]) -> NDArray[np.int64]:
 
 def _difference(one: PerceptualHash, other: PerceptualHash, view: tuple[bool, int, int]) -> float:
     """The share of one picture's detail that no small shift, zoom and gain of the other's accounts for."""
+    if one.is_tiny or other.is_tiny:
+        return 1.0
     if max(abs(a - b) for a, b in zip(one.tint, other.tint, strict=True)) > _MAX_TINT_DIFFERENCE:
         return 1.0
     inner = np.s_[_MAX_SHIFT + 1 : -_MAX_SHIFT - 1, _MAX_SHIFT + 1 : -_MAX_SHIFT - 1]

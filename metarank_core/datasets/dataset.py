@@ -65,6 +65,10 @@ class ReadOptions:
     # Pictures of one group, such as a patient or a video, stay on one side of every split.
     group_column: str | None = None
     group_by: str | None = None
+    # A regular expression for the part of an image's name, or else of its path, that is its label.
+    label_by: str | None = None
+    # `single-label` takes every label for a class, also where it looks like several, or like a measurement.
+    task: str | None = None
 
 
 class Source:
@@ -92,6 +96,8 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
     # Where the pictures' groups came from, in words.
     grouped_by: str = ""
+    # Likewise their labels, unless those are sure to be classes, as the names of folders are.
+    labelled_by: str = ""
 
     def leave_out(self, paths: Sequence[str], reason: str) -> None:
         """Skip pictures that the user may have meant to include, and say so."""

@@ -1,4 +1,4 @@
-"""From a file's bytes to the RGB picture that a viewer shows."""
+"""From a file's bytes, or an image in memory, to the RGB image that a viewer shows."""
 
 import io
 import math
@@ -15,6 +15,9 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 from metarank_core.datasets.dataset import UnreadablePicture
 
 MAX_PICTURE_PIXELS = 175_000_000
+
+# A file's bytes, an image that Pillow has loaded, or the values of one with more than 8 bits.
+Encoded = bytes | Image.Image | NDArray[Any]
 
 # Pillow warns at half of our own limit, which phone cameras pass.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -61,7 +64,7 @@ class Decoded(NamedTuple):
     scale: IntensityScale | None
 
 
-def decode(data: bytes, shorter_side: int, scale: IntensityScale | None = None) -> Image.Image:
+def decode(data: Encoded, shorter_side: int, scale: IntensityScale | None = None) -> Image.Image:
     """The picture in RGB, shrunk to `shorter_side` or, where a JPEG decodes faster so, to 2/3 of it.
 
     A picture with more than 8 bits is put on `scale` or, without one, on a scale of its own.
@@ -69,37 +72,31 @@ def decode(data: bytes, shorter_side: int, scale: IntensityScale | None = None) 
     return decode_fully(data, shorter_side, lambda: scale).image
 
 
-def decode_fully(data: bytes, shorter_side: int, find_scale: Callable[[], IntensityScale | None]) -> Decoded:
-    """As `decode`. `find_scale` may be costly, and is called only for a deep picture."""
+def decode_fully(data: Encoded, shorter_side: int, find_scale: Callable[[], IntensityScale | None]) -> Decoded:
+    """As `decode`. `find_scale` may be costly, and is called only for an image with more than 8 bits."""
     with _damage_explained(data):
-        image: Image.Image
-        image = file = _open(data)
-        width, height = file.size
-        least = math.ceil(shorter_side * 2 / 3)
-        file.draft(None, (least, least))
-        if (values := _deep_values(file, data)) is None:
-            file.load()
-        # Read after loading: Pillow turns a TIFF upright itself, and then drops the tag.
-        orientation = _orientation(file)
-    scale = None
-    if values is not None:
-        scale = find_scale() or IntensityScale.holding([_range(values)])
-        image = _eight_bit(values, scale)
-        if values.ndim == 3 and file.mode == "RGBA":
-            image.putalpha(file.getchannel("A"))
+        stored = _stored(data, shorter_side)
+    image, scale = stored.image, None
+    if stored.deep_values is not None:
+        scale = find_scale() or IntensityScale.holding([_range(stored.deep_values)])
+        image = _eight_bit(stored.deep_values, scale)
+        if stored.deep_values.ndim == 3 and stored.image.mode == "RGBA":
+            image.putalpha(stored.image.getchannel("A"))
 
     with _damage_explained(data):
         image = _opaque(image)
         if (factor := shorter_side / min(image.size)) < 1:
             size = (round(image.width * factor), round(image.height * factor))
             image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2.0)
-        if isinstance(profile := file.info.get("icc_profile"), bytes) and (transform := _to_srgb(profile, image.mode)):
+        profile = stored.image.info.get("icc_profile")
+        if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
             image = transform.apply(image)
         image = image.convert("RGB")
-    if orientation in _UPRIGHT:
-        image = image.transpose(_UPRIGHT[orientation])
+    if stored.orientation in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[stored.orientation])
     image.info = {}
-    return Decoded(image, (height, width) if orientation >= 5 else (width, height), scale)
+    width, height = stored.size
+    return Decoded(image, (height, width) if stored.orientation >= 5 else (width, height), scale)
 
 
 def intensity_range(data: bytes) -> IntensityScale | None:
@@ -109,13 +106,40 @@ def intensity_range(data: bytes) -> IntensityScale | None:
     return None if values is None else _range(values)
 
 
+class _Stored(NamedTuple):
+    image: Image.Image
+    deep_values: NDArray[Any] | None
+    size: tuple[int, int]
+    orientation: int
+
+
+def _stored(data: Encoded, shorter_side: int) -> _Stored:
+    if isinstance(data, np.ndarray):
+        return _Stored(Image.new("L", (1, 1)), data, (data.shape[1], data.shape[0]), 1)
+    if isinstance(data, Image.Image):
+        return _Stored(data, np.asarray(data) if _is_deep_grey(data) else None, data.size, _orientation(data))
+    file = _open(data)
+    size = file.size
+    least = math.ceil(shorter_side * 2 / 3)
+    file.draft(None, (least, least))
+    if (values := _deep_values(file, data)) is None:
+        file.load()
+    # Read after loading: Pillow turns a TIFF upright itself, and then drops the tag.
+    return _Stored(file, values, size, _orientation(file))
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
 @contextmanager
-def _damage_explained(data: bytes) -> Iterator[None]:
+def _damage_explained(data: Encoded) -> Iterator[None]:
     try:
         yield
     except (UnreadablePicture, MemoryError):
         raise
     except UnidentifiedImageError as error:
+        assert isinstance(data, bytes)
         raise UnreadablePicture(_what_it_is(data)) from error
     except Image.DecompressionBombError as error:
         raise UnreadablePicture(_TOO_LARGE) from error
@@ -146,7 +170,7 @@ def _orientation(image: Image.Image) -> int:
 
 def _deep_values(file: ImageFile.ImageFile, data: bytes) -> NDArray[Any] | None:
     """The stored values of a picture with more than 8 bits, which Pillow's own conversion clips or cuts short."""
-    if file.mode == "F" or file.mode.startswith("I"):
+    if _is_deep_grey(file):
         return np.asarray(file)
     if file.format not in ("PNG", "TIFF", "PPM") or not file.tile:
         return None
@@ -206,6 +230,8 @@ def _what_it_is(data: bytes) -> str:
         return "a Git LFS pointer; `git lfs pull` fetches the picture"
     if data[4:11] in (b"ftyphei", b"ftypmif"):
         return "a HEIC picture; convert it to JPEG"
+    if data[128:132] == b"DICM":
+        return "a DICOM file; convert it to 16-bit PNG"
     if data.lstrip().startswith(b"<"):
         return "a web page, not a picture"
     return "not a picture in a format that we read"

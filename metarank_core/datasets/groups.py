@@ -67,7 +67,7 @@ def settle_groups(listing: Listing, options: ReadOptions) -> None:
     """Apply --group-by, give up an evident column that cannot divide the data, and say what is used."""
     if options.group_by is not None:
         pattern = re.compile(options.group_by)
-        regroup(listing, lambda picture: _matched(pattern, picture.path), f"the pattern {options.group_by!r}")
+        regroup(listing, lambda picture: captured(pattern, picture.path), f"the pattern {options.group_by!r}")
     stated = options.group_by is not None or given_column(options)
     if not (stated or listing.grouped_by):
         return
@@ -98,7 +98,7 @@ def settle_groups(listing: Listing, options: ReadOptions) -> None:
         )
 
 
-def _matched(pattern: re.Pattern[str], path: str) -> str:
+def captured(pattern: re.Pattern[str], path: str) -> str:
     """What the pattern's brackets capture or, without any, all that it matches."""
     if not (match := pattern.search(path)):
         return ""

@@ -72,17 +72,18 @@ def summarise(
 
     def report(found: Groups, fault: str) -> list[str]:
         found.sort()
-        return [f"Found {counted(len(found), 'picture')}{among} {fault}, such as {some(found[0])}."] if found else []
+        paths = [path for group in found for path in group]
+        return [f"Found {counted(len(paths), 'image')}{among} {fault}: {some(paths)}."] if found else []
 
     training = sizes.get("train", {})
     warnings = [
-        *report(leaks, "in more than one split, a leak that can flatter accuracy"),
+        *report(leaks, "with a copy in another split, a leak that can flatter accuracy"),
         *dataset.warnings,
         *_class_warnings(dataset.classes, training),
         *notes,
         *unreadable_note(unreadable),
         *report(duplicates, "with duplicates or near duplicates in the same split"),
-        *report(conflicts, "under conflicting labels"),
+        *report(conflicts, "with a copy under a conflicting label"),
     ]
     return Inspection(
         name=dataset.name,

@@ -1,13 +1,11 @@
-"""Labels and groups from tables that name the pictures."""
+"""Labels, splits and groups from tables that name the pictures."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from metarank_core.datasets import groups, names
 from metarank_core.datasets.dataset import (
@@ -17,20 +15,21 @@ from metarank_core.datasets.dataset import (
     Picture,
     ReadOptions,
     Skipped,
-    bucketed,
     counted,
     some,
 )
 from metarank_core.datasets.exports import NotALabelTable, labels_in, read_label_file
+from metarank_core.datasets.finder import Finder
+from metarank_core.datasets.stated_splits import move_to_splits, split_columns, splits_in
+from metarank_core.datasets.task import check_single_label
 from metarank_core.errors import InputError
-from metarank_core.tables import GAPS, Table, column_name
+from metarank_core.tables import GAPS, Table, column_name, flag_in
 
 FILE_COLUMNS = ("filename", "file_name", "file", "filepath", "file_path", "path", "image", "image_id", "id")
 _LABEL_COLUMNS = (
     *("label", "labels", "class", "classid", "class_id", "class_name", "classname"),
     *("category", "target", "diagnosis", "choice", "ground_truth"),
 )
-_SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data_set", "is_valid")
 # What annotation tools add to every row.
 _BOOKKEEPING = ("id", "annotation_id", "annotator", "created_at", "updated_at", "last_modified_at", "lead_time")
 _ROWS_TRIED = 200
@@ -42,48 +41,6 @@ class _Labelled(NamedTuple):
     group: str
     split: str
     place: str
-
-
-class _Finder:
-    """Looks a table's text up among the listed pictures, so that a table can never lead outside them.
-
-    What is worked out for pictures of one name is kept, so that a look-up does not slow down with their number.
-    """
-
-    def __init__(self, pictures: list[Entry]) -> None:
-        self._by_name: dict[str, list[Entry]] = defaultdict(list)
-        for entry in pictures:
-            name = _folded(names.file_name(entry.path))
-            # Label Studio writes spaces as underscores.
-            for key in {_unpadded(name), _unpadded(name.rpartition(".")[0]), name.replace(" ", "_")} - {""}:
-                self._by_name[key].append(entry)
-        self._by_folder: dict[tuple[object, ...], dict[str, list[Entry]]] = {}
-        self._best: dict[tuple[object, ...], list[Entry]] = {}
-
-    def find(self, text: str, table: str) -> list[Entry]:
-        """The pictures that fit best, by the folders in `text` and then by those of the table."""
-        *folders, name = text.replace("\\", "/").split("/")
-        if _unpadded(_folded(name)) not in self._by_name:
-            # A link may have a query or escapes, and Label Studio puts 8 hex digits before an upload's name.
-            *folders, name = unquote(text.rpartition("?d=")[2].partition("?")[0]).split("/")
-            name = name if _folded(name) in self._by_name else re.sub(r"^[0-9a-f]{8}-", "", name)
-        found = self._by_name.get(key := _unpadded(_folded(name)), [])
-        matched: tuple[object, ...] = (key,)
-        for depth, folder in enumerate(map(_folded, reversed(folders)), start=2):
-            if len(found) > 1 and (inside := self._folders_at(depth, found, matched).get(folder)):
-                found, matched = inside, (*matched, depth, folder)
-        if len(found) < 2:
-            return found
-        if (asked := (*matched, table, name, len(folders))) not in self._best:
-            self._best[asked] = _nearest(found, table, name, len(folders))
-        # Among many pictures of one name, a row whose folder is none of theirs names a missing one.
-        is_missing = len(self._best[asked]) > 1 and folders not in ([], ["."]) and len(matched) == 1
-        return [] if is_missing else self._best[asked]
-
-    def _folders_at(self, depth: int, found: list[Entry], matched: tuple[object, ...]) -> dict[str, list[Entry]]:
-        if (key := (*matched, depth)) not in self._by_folder:
-            self._by_folder[key] = bucketed(found, lambda each: _folded("".join(each.path.split("/")[-depth:][:1])))
-        return self._by_folder[key]
 
 
 class LabelTables:
@@ -140,9 +97,51 @@ class LabelTables:
         if found:
             groups.regroup(listing, lambda picture: found.get(picture.path, ""), grouped_by)
 
+    def add_splits(self, listing: Listing, passed_over: Collection[str]) -> list[str]:
+        """Give splits to images that have their labels from elsewhere. Returns the files that state any."""
+        current = {picture.path: split for split, pictures in listing.splits.items() for picture in pictures}
+        stated: dict[str, set[str]] = defaultdict(set)
+        used = {}
+        for file in (file for file in self._files if file not in passed_over):
+            try:
+                tables = self._tables_in(file)
+            except InputError as error:
+                # Passing over a damaged list of test images would train on them.
+                is_list = names.split_named(names.file_name(file)) in SPLITS or "split" in names.file_name(file).lower()
+                if is_list and not isinstance(error, NotALabelTable):
+                    raise
+                continue
+            for table in tables:
+                with suppress(NotALabelTable):
+                    for path, split in self._stated_splits(table, current):
+                        stated[path].add(split)
+                        used[file] = True
+        if used:
+            move_to_splits(listing, stated, list(used))
+        return list(used)
+
+    def _stated_splits(self, table: Table, current: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+        by_name = names.split_named(names.file_name(table.name))
+        if by_name not in SPLITS and not split_columns(table):
+            return
+        table, file_column = self._with_file_column(table)
+        rows = zip(table.rows, table.texts(file_column), splits_in(table, table.columns), strict=True)
+        for row, text, in_column in rows:
+            if (split := in_column or by_name) not in SPLITS:
+                continue
+            assert split
+            found = self._finder.find(text, table.name)
+            if len(found) > 1:
+                # Class folders often number their images alike, and the row then has the class too.
+                found = [each for each in found if set(each.path.split("/")[:-1]) & set(row.cells)] or found
+            if len(found) == 1:
+                yield found[0].path, split
+            elif split != "train" and any(current.get(each.path) == "train" for each in found):
+                raise _ambiguous(f"{table.name}, {table.unit} {row.line}", text, found)
+
     @cached_property
-    def _finder(self) -> _Finder:
-        return _Finder(self._pictures)
+    def _finder(self) -> Finder:
+        return Finder(self._pictures)
 
     def _tables_in(self, file: str) -> list[Table]:
         if file not in self._tables:
@@ -162,7 +161,7 @@ class LabelTables:
         if group_column := groups.group_column(others, self._options):
             listing.grouped_by = listing.grouped_by or f"column {group_column!r} of {table.name}"
         in_groups = map(names.cell_text, table.texts(group_column)) if group_column else [""] * len(table.rows)
-        cells = zip(table.texts(file_column), _labels(table, columns), in_groups, _splits(table, others), strict=True)
+        cells = zip(table.texts(file_column), _labels(table, columns), in_groups, splits_in(table, others), strict=True)
 
         missing, multiple = [], []
         by_folder: dict[str, str] = {}
@@ -170,27 +169,29 @@ class LabelTables:
             place = f"{table.name}, {table.unit} {line}"
             found = self._finder.find(text, table.name)
             if len(found) > 1:
-                raise InputError(
-                    f"{place}: {text!r} could be any of {some(sorted(entry.path for entry in found))}. "
-                    "Write the folder and the extension too."
-                )
+                raise _ambiguous(place, text, found)
             if not found:
                 missing.append(Skipped(text, f"named in {place}, but not among the pictures"))
             elif len(labels) > 1:
                 multiple.append(Skipped(found[0].path, f"multi-label: {place} has {some(labels)}"))
             elif labels:
                 folder = found[0].path.rpartition("/")[0]
+                # In `train/x.jpg,train` the folder is a class of vehicles.
+                if names.file_name(folder) == labels[0]:
+                    folder = folder.rpartition("/")[0]
                 if folder not in by_folder:
                     by_folder[folder] = _split_by_names(table.name, folder)
-                # In `train/x.jpg,train` the folder is a class of vehicles.
-                split = split or ("train" if names.file_name(folder) == labels[0] else by_folder[folder])
-                _record(_Labelled(found[0], labels[0], group, split, place), labelled)
+                _record(_Labelled(found[0], labels[0], group, split or by_folder[folder], place), labelled)
 
-        if 2 * len(multiple) > len(table.rows):
-            raise InputError(
-                f"Most pictures have several labels, as {multiple[0].path!r} does ({multiple[0].reason}). Only one "
-                "label for each picture can be learnt: keep one, or choose one column with --label-column."
+        if multiple:
+            evidence = f"several labels, such as {multiple[0].path!r}"
+            check_single_label(table.name, evidence, len(multiple), len(table.rows), self._options)
+        if len(columns) > 1:
+            check_single_label(
+                table.name, "0 for every label", _negatives(table, columns), len(table.rows), self._options
             )
+        else:
+            listing.labelled_by = f"column {columns[0]!r} of {table.name}"
         for rows, fault in ((missing, "that the dataset lacks"), (multiple, "left out as multi-label")):
             listing.skipped += rows
             if rows:
@@ -225,21 +226,22 @@ class LabelTables:
     def _label_columns(self, table: Table, file_column: str) -> list[str]:
         """One column of labels, or a column of ones and zeros for each class."""
         is_roboflow = names.file_name(table.name) == "_classes.csv"
-        reserved = (file_column,) if is_roboflow else (file_column, *_SPLIT_COLUMNS, *_BOOKKEEPING)
+        reserved = (file_column,) if is_roboflow else (file_column, *split_columns(table), *_BOOKKEEPING)
         others = [column for column in table.columns if column not in reserved]
-        if not others:
+        given = column_name(self._options.label_column or "")
+        if not others and given not in table.columns:
             raise NotALabelTable(f"{table.name} has no column of labels beside {file_column!r}.")
-        if self._options.label_column:
-            return [column_name(self._options.label_column)]
+        if given:
+            return [given]
         if len(others) > 1 and not table.header.cells[0] and others[0] == "column_1":
             del others[0]  # The row numbers that pandas and R write.
         if is_roboflow or not set(others) & set(_LABEL_COLUMNS):
-            odd = {each: sum(_flag(text) is None for text in table.texts(each)) for each in others}
+            odd = {each: sum(flag_in(text) is None for text in table.texts(each)) for each in others}
             # A few odd cells among nothing but flags are mistakes, which reading them names.
             flags = others if 10 * max(odd.values()) < len(table.rows) else [each for each in others if not odd[each]]
             ones = Counter(map(len, _labels(table, flags))) if len(flags) > 1 else Counter([0])
-            # Flags are classes if most rows have one set or, beside other columns, if every row has just one.
-            if set(ones) == {1} or (flags == others and 2 * ones[0] < ones.total()):
+            # Beside other columns, flags are the labels only if every row has just one.
+            if set(ones) == {1} or (flags == others and len(flags) > 1):
                 return flags
         # Alone beside the files, a column called `product_id` or `group` holds the labels.
         of_groups = groups.group_columns(others, self._options)
@@ -256,6 +258,11 @@ def one_column(table: str, candidates: list[str], usual: Sequence[str], role: st
     return likely[0]
 
 
+def _ambiguous(place: str, text: str, found: list[Entry]) -> InputError:
+    paths = some(sorted(entry.path for entry in found))
+    return InputError(f"{place}: {text!r} could be any of {paths}. Write the folder and the extension too.")
+
+
 def _labels(table: Table, columns: list[str]) -> Iterator[list[str]]:
     """The labels of each row."""
     if len(columns) == 1:
@@ -268,24 +275,18 @@ def _labels(table: Table, columns: list[str]) -> Iterator[list[str]]:
         if column in columns and column not in ("unlabeled", "unlabelled")
     }
     for line, cells in table.rows:
-        if odd := [place for place in classes if _flag(cells[place]) is None]:
+        if odd := [place for place in classes if flag_in(cells[place]) is None]:
             raise InputError(
                 f"{table.name}, {table.unit} {line}: {cells[odd[0]]!r} in column {classes[odd[0]]!r} is neither "
                 "1 nor 0. Correct it."
             )
-    return ([name for place, name in classes.items() if _flag(row.cells[place])] for row in table.rows)
+    return ([name for place, name in classes.items() if flag_in(row.cells[place])] for row in table.rows)
 
 
-@lru_cache(maxsize=64)
-def _flag(text: str) -> bool | None:
-    """Whether a cell says yes. A gap says no, and anything else gives None."""
-    word = text.casefold()
-    if word in GAPS or word in ("true", "yes", "false", "no"):
-        return word in ("true", "yes")
-    try:
-        return {0.0: False, 1.0: True}.get(float(word.replace(",", ".")))
-    except ValueError:
-        return None
+def _negatives(table: Table, columns: list[str]) -> int:
+    """The rows that say no to every label. An empty row says nothing."""
+    rows = zip(*map(table.texts, columns), strict=True)
+    return sum(not any(map(flag_in, cells)) and not GAPS.issuperset(map(str.casefold, cells)) for cells in rows)
 
 
 def _record(row: _Labelled, labelled: dict[str, _Labelled]) -> None:
@@ -304,48 +305,3 @@ def _split_by_names(table: str, folder: str) -> str:
     by_table = names.split_named(names.file_name(table))
     split = by_table if by_table in ("validation", "test") else names.split_in_path(folder)
     return split if split in SPLITS else "train"
-
-
-def _splits(table: Table, columns: list[str]) -> list[str | None]:
-    """Each row's split, where one of `columns` states it."""
-    for column in (column for column in columns if column in _SPLIT_COLUMNS):
-        texts = table.texts(column)
-        if column == "is_valid":  # fastai's
-            return ["validation" if _flag(text) else None for text in texts]
-        meanings = {text: names.split_named(text) for text in set(texts)}
-        if not any(meanings.values()):
-            continue
-        for row, text in zip(table.rows, texts, strict=True):
-            if text and meanings[text] not in SPLITS:
-                raise InputError(
-                    f"{table.name}, {table.unit} {row.line}: {text!r} in column {column!r} is no split. "
-                    "Write train, validation or test."
-                )
-        return [meanings[text] for text in texts]
-    return [None] * len(table.rows)
-
-
-def _nearest(found: list[Entry], table: str, name: str, depth: int) -> list[Entry]:
-    """Those of `found` that lie nearest to the table, for a row that names them by `depth` folders and `name`."""
-    home, split = table[: table.rfind("/") + 1], names.split_in_path(table)
-
-    def fit(entry: Entry) -> tuple[bool, ...]:
-        folder, _, its_name = entry.path.rpartition("/")
-        return (
-            entry.path.startswith(home),
-            split == names.split_in_path(folder),
-            name in (its_name, its_name.rpartition(".")[0]),
-            entry.path.count("/") == home.count("/") + depth,
-        )
-
-    by_fit = bucketed(found, fit)
-    return by_fit[max(by_fit)]
-
-
-def _folded(name: str) -> str:
-    return (name.strip() if name.isascii() else names.clean(name)).casefold()
-
-
-def _unpadded(name: str) -> str:
-    """Spreadsheets drop the zeros of `00017`."""
-    return (name.lstrip("0") or "0") if name.isdigit() else name

@@ -27,6 +27,8 @@ from metarank_core.datasets.dataset import (
     some,
 )
 from metarank_core.datasets.exports import records_table
+from metarank_core.datasets.file_names import read_file_names
+from metarank_core.datasets.in_memory import encoded, is_image
 from metarank_core.datasets.label_tables import FILE_COLUMNS, LabelTables, one_column
 from metarank_core.datasets.sources import Files, LocalFolder, locate
 from metarank_core.errors import InputError
@@ -46,17 +48,27 @@ def list_object(data: Any, options: ReadOptions, on_failure: ExitStack) -> tuple
     column = _picture_column(kind, first, options)
     rows = chain(first, rows)
     files: Files
-    if not any(_is_held(row.get(column)) for row in first):
+    if not any(is_image(row.get(column)) for row in first):
         records = list(rows)
         files, name = _named_files(records, column)
     else:
         files, name = _HeldPictures(), kind
         on_failure.callback(files.close)
         records = [_with_names(row, column, files.add(row.get(column))) for row in rows]
-    table = records_table(f"the {kind}", records)
-    listing = LabelTables({kind: table}, files.entries, replace(options, file_column=column)).listing()
+    if options.label_by is not None:
+        listing = read_file_names(files.entries, options)
+    else:
+        table = records_table(f"the {kind}", records)
+        listing = LabelTables({kind: table}, files.entries, replace(options, file_column=column)).listing()
     listing.layout = f"A set {listing.layout}."
     return name, listing, files
+
+
+def image_cells(table: Any) -> list[Any]:
+    """The column of images or of their paths, from a data frame, an Arrow table or a Hugging Face dataset."""
+    rows = list(_rows(table))
+    column = _picture_column(type(table).__name__, rows[:_ROWS_TRIED], ReadOptions())
+    return [row[column] if is_image(row[column]) else _path(row[column]) for row in rows]
 
 
 class _HeldPictures(Files):
@@ -69,7 +81,7 @@ class _HeldPictures(Files):
         self._lock = threading.Lock()
 
     def add(self, cell: Any) -> str:
-        data, path = _encoded(cell), f"{len(self.entries):07}"
+        data, path = _file_bytes(cell), f"{len(self.entries):07}"
         self.entries.append(entry := Entry(path, len(data), digest(data)))
         check_file_count(len(self.entries), "The dataset")
         self._offsets[entry.path] = self._file.tell()
@@ -156,7 +168,7 @@ def _class_name(label: Any, classes: Any) -> Any:
 
 def _picture_column(kind: str, rows: list[_Row], options: ReadOptions) -> str:
     columns = list(dict.fromkeys(chain.from_iterable(rows)))
-    held = [column for column in columns if any(_is_held(row.get(column)) for row in rows)]
+    held = [column for column in columns if any(is_image(row.get(column)) for row in rows)]
     paths = [
         column
         for column in columns
@@ -170,19 +182,13 @@ def _picture_column(kind: str, rows: list[_Row], options: ReadOptions) -> str:
     return one_column(f"the {kind}", held or paths, FILE_COLUMNS, "file")
 
 
-def _is_held(cell: Any) -> bool:
-    if isinstance(cell, Mapping):
-        return bool(cell.get("bytes"))
-    return isinstance(cell, bytes | Image.Image) or getattr(cell, "ndim", 0) >= 2
-
-
 def _path(cell: Any) -> str:
     path = cell.get("path") if isinstance(cell, Mapping) else cell
     return os.fspath(path) if isinstance(path, str | os.PathLike) else ""
 
 
 def _with_names(row: _Row, column: str, path: str) -> _Row:
-    return {key: path if key == column else cell for key, cell in row.items() if key == column or not _is_held(cell)}
+    return {key: path if key == column else cell for key, cell in row.items() if key == column or not is_image(cell)}
 
 
 def _named_files(rows: list[_Row], column: str) -> tuple[Files, str]:
@@ -206,28 +212,16 @@ def _named_files(rows: list[_Row], column: str) -> tuple[Files, str]:
     return files, names.file_name(root.rstrip("/")) or "pictures"
 
 
-def _encoded(cell: Any) -> bytes:
-    if not _is_held(cell):
+def _file_bytes(cell: Any) -> bytes:
+    if not is_image(cell):
         return Path(_path(cell)).read_bytes() if Path(_path(cell)).is_file() else b""
-    if isinstance(cell, Mapping | bytes):
-        return cell if isinstance(cell, bytes) else cell["bytes"]
-    image = ImageOps.exif_transpose(cell) if isinstance(cell, Image.Image) else _from_array(np.asarray(cell))
-    image.save(buffer := io.BytesIO(), "PNG" if image.mode in _PNG_MODES else "TIFF", compress_level=1)
+    image = encoded(cell)
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, np.ndarray):
+        if image.ndim == 3:
+            return b"P6 %d %d 65535\n" % (image.shape[1], image.shape[0]) + image.astype(">u2").tobytes()
+        image = Image.fromarray(image)
+    upright = ImageOps.exif_transpose(image)
+    upright.save(buffer := io.BytesIO(), "PNG" if upright.mode in _PNG_MODES else "TIFF", compress_level=1)
     return buffer.getvalue()
-
-
-def _from_array(values: Any) -> Image.Image:
-    if values.ndim == 3 and values.shape[0] in (1, 3) and values.shape[2] > 4:
-        values = values.transpose(1, 2, 0)
-    if values.ndim == 3 and values.shape[2] == 1:
-        values = values[..., 0]
-    if values.ndim == 2:
-        return Image.fromarray(values if values.dtype in (np.uint8, np.uint16) else values.astype(np.float32))
-    if values.dtype.kind == "f" and values.min() >= 0 and values.max() <= 1:
-        values = (values * 255).round().astype(np.uint8)
-    if values.ndim != 3 or values.shape[2] > 4 or values.dtype != np.uint8:
-        raise InputError(
-            f"An array of {values.dtype} with shape {values.shape} is not a picture. Give bytes, or floats from "
-            "0 to 1, before any normalisation."
-        )
-    return Image.fromarray(values)

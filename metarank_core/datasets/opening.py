@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,12 @@ from metarank_core.datasets.dataset import (
     some,
 )
 from metarank_core.datasets.exports import NotALabelTable
+from metarank_core.datasets.file_names import read_file_names
 from metarank_core.datasets.label_tables import LabelTables
+from metarank_core.datasets.own_files import is_own_table, own_folders
 from metarank_core.datasets.sources import Files, RemoteFolder, locate
+from metarank_core.datasets.task import check_classes, check_task_option
+from metarank_core.datasets.unsupported import refuse_boxes, refuse_medical
 from metarank_core.errors import InputError
 
 _CONTAINER_SUFFIX = re.compile(r"(?<=.)\.(zip|tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz|parquet)$", re.IGNORECASE)
@@ -38,26 +43,31 @@ _MAX_OPTIONAL_TABLE_BYTES = 2**25
 _EXPORT_NAMES = ("metadata.jsonl", "_classes.csv", "annotations.xml", "labels.json", "samples.json")
 
 
-def open_dataset(data: Any, options: ReadOptions = ReadOptions()) -> Dataset:  # noqa: B008
+def open_dataset(
+    data: Any,
+    options: ReadOptions = ReadOptions(),  # noqa: B008
+    classes: Sequence[str] = (),
+) -> Dataset:
     """List a folder, archive or Parquet file, local or at an fsspec URL, without reading a picture.
 
     `data` may also be a data frame of paths and labels, a torchvision or Hugging Face dataset, or a mapping from
-    splits to those.
+    splits to those. Given a trained model's `classes`, any part of its classes and splits will do.
     """
     if options.class_depth is not None and options.class_depth < 1:
         raise InputError(f"--class-depth must be 1 or more, not {options.class_depth}.")
     groups.check_group_options(options)
+    check_task_option(options)
     with ExitStack() as on_failure:
         source: Source
         if isinstance(data, str | os.PathLike):
             files, name = _open_files(os.fspath(data))
             on_failure.callback(files.close)
-            listing, source = _list_files(files, name, options)
+            listing, source = _list_files(files, name, options, classes)
         else:
             from metarank_core.datasets.objects import list_object
 
             name, listing, source = list_object(data, options, on_failure)
-        dataset = _settled(name, listing, source, options)
+        dataset = _settled(name, listing, source, options, classes)
         on_failure.pop_all()
     return dataset
 
@@ -77,6 +87,7 @@ def list_pictures(location: str | Path) -> Dataset:
             listing.splits["test"] = [Picture(path, "", size, etag) for path, size, etag in pictures]
             listing.skipped += (Skipped(each.path, "not a picture") for each in others)
         if not listing.splits.get("test"):
+            refuse_medical(name, files, others)
             raise _no_pictures(name, others, ReadOptions(), "Give a picture, or a folder or archive of them.")
         on_failure.pop_all()
     return Dataset(name, listing, source)
@@ -85,6 +96,8 @@ def list_pictures(location: str | Path) -> Dataset:
 def _open_files(location: str, *, may_be_picture: bool = False) -> tuple[Files, str]:
     files, name, is_file = locate(location)
     kind = names.extension(name)
+    if is_file and kind in ("dcm", "dicom", "nii"):
+        refuse_medical(name, files, files.entries)
     if is_file and kind != "parquet" and not (may_be_picture and kind in names.PICTURE_EXTENSIONS):
         from metarank_core.datasets.archives import open_archive
 
@@ -96,6 +109,9 @@ def _open_files(location: str, *, may_be_picture: bool = False) -> tuple[Files, 
             if fetch:
                 raise
             raise InputError(f"{location} cannot be read: {error.strerror or error}.") from error
+    if own := own_folders(files.entries):
+        files.entries = [entry for entry in files.entries if not entry.path.startswith(own)]
+        files.folders = [folder for folder in files.folders if not f"{folder}/".startswith(own)]
     return files, names.clean(_CONTAINER_SUFFIX.sub("", name))
 
 
@@ -117,44 +133,67 @@ def _no_pictures(name: str, others: list[Entry], options: ReadOptions, remedy: s
     return InputError(f"{name} has no pictures {wanted}.{found} {remedy}")
 
 
-def _list_files(files: Files, name: str, options: ReadOptions) -> tuple[Listing, Source]:
+def _list_files(files: Files, name: str, options: ReadOptions, classes: Sequence[str]) -> tuple[Listing, Source]:
     left_out = Listing(skipped=files.skipped)
     pictures, others = _choose_pictures(files.entries, options, left_out)
     if shards := _shards(files, pictures, others, options):
+        if options.label_by:
+            raise InputError(f"{name} holds its images in Parquet files. Give --label-column, not --label-by.")
         return shards.list_rows(), shards
     if not pictures:
+        refuse_medical(name, files, others)
         raise _no_pictures(name, others, options, "Give a folder with a folder for each class.")
+    own_tables: list[str] = []
 
+    @cache
+    def content(entry: Entry) -> bytes:
+        return files.read(entry)
+
+    @cache
     def tables_up_to(size: int) -> LabelTables:
-        return LabelTables({each.path: files.read(each) for each in _likely_tables(others, size)}, pictures, options)
+        found = {each.path: content(each) for each in _likely_tables(others, size)}
+        own_tables[:] = [path for path, data in found.items() if is_own_table(data)]
+        return LabelTables({path: data for path, data in found.items() if path not in own_tables}, pictures, options)
 
-    if options.labels is not None:
+    def class_folders(*, has_tables: bool) -> Listing:
+        return read_class_folders(pictures, name, options.class_depth, has_tables=has_tables, classes=classes)
+
+    optional_size = MAX_FILE_BYTES if groups.given_column(options) else _MAX_OPTIONAL_TABLE_BYTES
+    if options.label_by is not None:
+        tables = tables_up_to(optional_size)
+        listing = read_file_names(pictures, options)
+    elif options.labels is not None:
         tables = LabelTables(_given_table(str(options.labels), files), pictures, options)
         listing = tables.listing()
     else:
-        has_tables = bool(_likely_tables(others, MAX_FILE_BYTES))
         try:
             if options.file_column or options.label_column:
                 raise NoClassFolders(f"{name} has no label table that names its pictures. Give --labels.")
-            listing = read_class_folders(pictures, name, options.class_depth, has_tables=has_tables)
+            listing = class_folders(has_tables=bool(_likely_tables(others, MAX_FILE_BYTES)))
         except NoClassFolders as no_folders:
             tables = tables_up_to(MAX_FILE_BYTES)
             try:
                 listing = tables.listing()
             except NotALabelTable as no_table:
+                refuse_boxes(name, files, pictures, others)
                 if not no_folders.could_be_classes:
-                    raise InputError(f"{no_folders} {no_table}".strip()) from no_table
-                listing = read_class_folders(pictures, name, options.class_depth, has_tables=False)
+                    ours = f"MetaRank wrote {some(own_tables)}, which only --labels reads." * bool(own_tables)
+                    raise InputError(" ".join(filter(None, [str(no_folders), str(no_table), ours]))) from no_table
+                listing = class_folders(has_tables=False)
         else:
-            tables = tables_up_to(MAX_FILE_BYTES if groups.given_column(options) else _MAX_OPTIONAL_TABLE_BYTES)
+            tables = tables_up_to(optional_size)
             listing = _folders_or_table(listing, tables) if options.class_depth is None else listing
-    if not tables.used:
-        name_empty_classes(listing, pictures, [*files.folders, *(each.path.rpartition("/")[0] for each in others)])
+    beside = tables if options.labels is None else tables_up_to(optional_size)
     if not listing.grouped_by and options.group_by is None:
-        (tables if options.labels is None else tables_up_to(_MAX_OPTIONAL_TABLE_BYTES)).add_groups(listing)
-    listing.skipped += left_out.skipped + [
-        Skipped(e.path, "not a picture") for e in others if e.path not in tables.used
-    ]
+        beside.add_groups(listing)
+    used = [*tables.used, *beside.add_splits(listing, passed_over=tables.used)]
+    unused = [each.path for each in others if each.path not in used]
+    if not tables.used and options.label_by is None:
+        of_tables = {path.rpartition("/")[0] for path in used}
+        name_empty_classes(
+            listing, pictures, {*files.folders, *(path.rpartition("/")[0] for path in unused)} - of_tables
+        )
+    listing.skipped += left_out.skipped + [Skipped(path, "not a picture") for path in unused]
     listing.warnings[:0] = left_out.warnings
     listing.layout = f"A {files.kind} {listing.layout}."
     return listing, files
@@ -249,25 +288,28 @@ def _given_table(location: str, dataset: Files) -> dict[str, bytes]:
     return {name: files.read(files.entries[0])}
 
 
-def _settled(name: str, listing: Listing, source: Source, options: ReadOptions) -> Dataset:
-    """The dataset, with its groups, and with the classes of every split spelt as training does."""
-    if not listing.splits.get("train") and len(listing.splits) == 1:
+def _settled(name: str, listing: Listing, source: Source, options: ReadOptions, classes: Sequence[str]) -> Dataset:
+    """The dataset, with its groups, and with the classes of every split spelt as training does, or did."""
+    if not {picture.label for pictures in listing.splits.values() for picture in pictures} <= set(classes):
+        check_classes(listing, options)
+    if not classes and not listing.splits.get("train") and len(listing.splits) == 1:
         listing.warnings.append(f"There is only a {next(iter(listing.splits))} split, so it is read as training data.")
         listing.splits = {"train": listing.splits.popitem()[1]}
-    known = {picture.label for picture in listing.splits.get("train", ())}
+    known = set(classes) or {picture.label for picture in listing.splits.get("train", ())}
     spellings: dict[str, list[str]] = {}
     for label in sorted(known):
         spellings.setdefault(names.loosely(label), []).append(label)
     if alike := [label for labels in spellings.values() if len(labels) > 1 for label in labels]:
         listing.warnings.append(f"Classes whose names look the same are kept apart: {some(alike, 6)}.")
-    for split in ("validation", "test"):
-        pictures = listing.splits.get(split, [])
+    for pictures in listing.splits.values():
         unknown = {picture.label for picture in pictures} - known
         renamed = {label: same[0] for label in unknown if len(same := spellings.get(names.loosely(label), [])) == 1}
         if renamed:
             pictures[:] = [each._replace(label=renamed.get(each.label, each.label)) for each in pictures]
     groups.settle_groups(listing, options)
     dataset = Dataset(name, listing, source)
+    if classes and dataset.picture_count:
+        return dataset
     if not dataset.classes:
         raise InputError(f"{dataset.name} has no labelled training pictures. Name their folder `train`.")
     if len(dataset.classes) == 1:

@@ -26,10 +26,13 @@ from metarank_core.datasets.dataset import (
     some,
 )
 from metarank_core.datasets.sources import Files
+from metarank_core.datasets.task import multi_label_refusal
 from metarank_core.errors import InputError
 
 # Learning the pictures' sizes takes a pass over all of them. Past this, a sample is drawn by row number instead.
 MAX_MEASURED_BYTES = 2**32
+_LABEL_COLUMNS = ("label", "labels", "class", "category", "target")
+_LIST_COLUMNS = (*_LABEL_COLUMNS, "classes", "categories", "targets", "tags")
 _ROWS_AT_ONCE = 32
 _BUFFER_BYTES = 2**23
 
@@ -155,14 +158,18 @@ class ParquetShards(Source):
         schema, class_names = file.schema_arrow, _class_names(file.schema_arrow)
         split = names.split_in_path(shard.removesuffix(".parquet")) or "train"
         plain = [each.name for each in schema if each.name != pictures and not pa.types.is_nested(each.type)]
-        usual = [name for name in plain if name.lower() in ("label", "labels", "class", "category", "target")]
+        usual = [name for name in plain if name.lower() in _LABEL_COLUMNS]
         if split != "train" and not usual and not class_names and self._options.label_column not in plain:
             return [row.path for row in rows]
+        lists = [each.name for each in schema if each.name.lower() in _LIST_COLUMNS and _is_list(each.type)]
+        if lists and not usual and not self._options.label_column:
+            raise multi_label_refusal(shard, f"column {lists[0]!r} holds lists")
         ungrouped = [name for name in plain if name not in groups.group_columns(plain, self._options)]
         candidates = [name for name in ungrouped if name in class_names] or usual or ungrouped or plain
         labels = _choose(shard, schema, self._options.label_column, candidates, "label")
         files = counted(len(self._shards), "Parquet file")
         listing.layout = f"{files} with pictures in {pictures!r} and labels in {labels!r}."
+        listing.labelled_by = "" if labels in class_names else f"column {labels!r}"
 
         def cells(column: str | None) -> list[Any]:
             return file.read(columns=[column]).column(0).to_pylist() if column else [None] * len(rows)
@@ -210,6 +217,10 @@ def _choose(shard: str, schema: Any, given: str | None, candidates: list[str], r
         )
     column = f"column {given!r}" if given else "column"
     raise InputError(f"{shard} has no {column} of {content}. Its columns: {some(schema.names, 12)}.")
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def _label(value: object, class_names: list[str] | None) -> str:

@@ -16,11 +16,20 @@ from metarank_core.datasets.order import THREADS, content_order, reader_threads
 from metarank_core.errors import InputError
 from metarank_core.keys import digest
 
-__all__ = ["Loaded", "check_unreadable_share", "find_scale", "load", "read_all", "reader_threads", "unreadable_note"]
+__all__ = [
+    "CHECKING_SIDE",
+    "Loaded",
+    "check_unreadable_share",
+    "find_scale",
+    "load",
+    "read_all",
+    "reader_threads",
+    "unreadable_note",
+]
 
 MAX_UNREADABLE_SHARE = 0.25
 # Enough to check a picture and to make its perceptual hash.
-_CHECKING_SIDE = 192
+CHECKING_SIDE = 192
 _SCALE_SAMPLE_SIZE = 32
 
 
@@ -51,7 +60,7 @@ def read_all(
     with reader_threads() as threads:
         for done in range(1, dataset.picture_count + 1):
             for split, picture in islice(listed, 2 * THREADS - len(waiting)):
-                waiting.append((split, threads.submit(_load_with_bytes, dataset, picture, _CHECKING_SIDE)))
+                waiting.append((split, threads.submit(_load_with_bytes, dataset, picture, CHECKING_SIDE)))
             split, loading = waiting.popleft()
             loaded, data = loading.result()
             if isinstance(loaded, Skipped):

@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from metarank_core.datasets.copies import CopyIndex, connected
 from metarank_core.datasets.dataset import SPLITS, Dataset, Picture, Skipped, bucketed, counted, some
@@ -16,6 +19,14 @@ from metarank_core.keys import content_key
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
 MAX_VALIDATION_SIZE = 1000
+
+
+class Content(NamedTuple):
+    """What an image is recognised by. `copy` is equal for its copies."""
+
+    digest: str
+    copy: int
+    outline: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class TrainingSplits:
     skipped: tuple[Skipped, ...]
     # Equal for copies and within a stated group, so for pictures that any further split must keep together.
     groups: dict[Picture, int]
+    contents: dict[Picture, Content] = field(compare=False)
 
 
 class _Item(NamedTuple):
@@ -59,7 +71,8 @@ def training_splits(
     for item in sorted(hashes, key=attrgetter("digest")):
         copies.add(item, item.digest, hashes[item])
     notes = unreadable_note(unreadable)
-    ties = _ties(copies.groups(), notes)
+    alike = copies.groups()
+    ties = _ties(alike, notes)
 
     given = bucketed(sorted(hashes), attrgetter("split"))
     train, validation, test = (given.get(split, []) for split in SPLITS)
@@ -104,6 +117,11 @@ def training_splits(
         sizes={split: len(given[split]) for split in present},
         skipped=tuple(unreadable),
         groups={item.picture: ties[item] for item in (*train, *validation, *test)},
+        contents={
+            item.picture: Content(item.digest, number, hashes[item].outline)
+            for number, group in enumerate(alike)
+            for item in group
+        },
     )
 
 

@@ -7,6 +7,7 @@ keys: where one changes, every user repeats that work.
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from metarank_core.datasets.own_files import STORE_MARKER
 from metarank_core.files import slug
 from metarank_core.keys import content_key, keyed_fields, named_key
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from metarank_core.recipe import Training
     from metarank_core.zoo.spec import ModelSpec
 
-FORMAT_PATH = "format.json"
+FORMAT_PATH = STORE_MARKER
 SNAPSHOTS = "snapshots"
 TABLES = "tables"
 RESULTS = "results"

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from metarank_core.datasets import label_tables
+from metarank_core.datasets import finder
 from metarank_core.errors import InputError
 from tests.datasets.builders import counts, folders, named
 
@@ -158,7 +158,11 @@ def test_rows_with_several_labels_are_named(opened, name, table):
 @pytest.mark.parametrize(
     ("name", "table", "cause"),
     [
-        ("_classes.csv", b"filename,x,y\na 1.jpg,1,1\nb.jpg,1,1\nc.jpg,0,1", "several labels.*multi-label"),
+        (
+            "_classes.csv",
+            b"filename,x,y\na 1.jpg,1,1\nb.jpg,1,1\nc.jpg,0,1",
+            "multi-label: 2 of 3 images have several labels",
+        ),
         ("flags.csv", b"file,sick,blurred\na 1.jpg,0,0\nb.jpg,0,0\nc.jpg,1,0", "--label-column"),
         ("odd.csv", b"file,x,y\n" + b"b.jpg,1e0,NA\n" * 12 + b"c.jpg,1?,0", r"line 14: '1\?' in column 'x'"),
         ("labels.xls", b"\xd0\xcf", "Save it as .xlsx"),
@@ -188,8 +192,8 @@ def test_a_table_overrides_folders_only_if_they_are_no_classes(opened):
 
 
 def test_pictures_of_one_name_are_found_in_linear_work(opened, monkeypatch):
-    steps, folded = [], label_tables._folded
-    monkeypatch.setattr(label_tables, "_folded", lambda name: steps.append(name) or folded(name))
+    steps, folded = [], finder._folded
+    monkeypatch.setattr(finder, "_folded", lambda name: steps.append(name) or folded(name))
     files = {f"case{i:04}/image.png": b"" for i in range(400)}
     rows = (f"{path},{i % 2}" for i, path in enumerate([*files, "gone/image.png"]))
     dataset = opened(files | {"labels.csv": lines("file,label", *rows)})

@@ -1,11 +1,12 @@
 import pytest
 
-from metarank_core.datasets import copies
+from metarank_core.datasets import copies, open_dataset
 from metarank_core.datasets.health import inspect_dataset
 from metarank_core.datasets.packs import write_packs
 from metarank_core.datasets.sampling import Sampler
 from metarank_core.datasets.splitting import training_splits
 from metarank_core.errors import InputError
+from metarank_core.jobs.recommend.demo import demo_dataset
 from tests.datasets.builders import encoded, folders, in_memory, jpeg, scene
 
 
@@ -50,7 +51,7 @@ def test_leaks_between_samples_come_first_and_nothing_is_claimed_of_the_rest():
         test.take(9)
         found = train.findings(test)
         assert (found.leaks, found.read) == ([("test/a/leak.jpg", "train/a/0.jpg")], 21)
-        assert found.warnings[0].startswith("Found 1 picture among the 21 that were read in more than one split")
+        assert found.warnings[0].startswith("Found 2 images among the 21 that were read with a copy in another split")
 
 
 def sampled_sizes(dataset, folder):
@@ -77,3 +78,17 @@ def test_every_reader_has_the_same_counts_and_the_same_rule_for_unreadable_files
     assert sizes(in_memory(files), tmp_path) == {"train": 34, "test": 4}
     with pytest.raises(InputError, match="unreadable: at least 14 of 54"):
         sizes(in_memory(files | {f"train/a/x{i}": b"" for i in range(14)}), tmp_path)
+
+
+def test_a_count_is_that_of_the_images_that_it_lists(opened):
+    files = {f"{label}/{seed}-{copy}.jpg": jpeg(seed) for label in "ab" for seed in range(3) for copy in range(2)}
+    (warning,) = (each for each in inspect_dataset(opened(files)).warnings if "conflicting" in each)
+    assert warning.startswith("Found 12 images") and warning.endswith("and 9 more.")
+
+
+def test_the_demo_is_clean():
+    with open_dataset(demo_dataset()) as dataset:
+        assert inspect_dataset(dataset).warnings == []
+        sampler = Sampler(dataset)
+        assert len(sampler.take(1024)) == 400
+        assert sampler.findings().warnings == []

@@ -10,10 +10,10 @@ from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.selection.backtest.folds import utilities
 from metarank_core.settings import Settings
+from metarank_core.spreadsheets import as_text
 
 # Lets an import recognise the dataset under any name.
 KEY_COLUMN = "dataset_key"
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def export_tables(store: Store, snapshot: Snapshot, settings: Settings, folder: Path) -> list[Path]:
@@ -37,13 +37,3 @@ def export_tables(store: Store, snapshot: Snapshot, settings: Settings, folder: 
         named = table.assign(dataset=table["dataset"].map(names)).map(as_text).rename(columns=as_text)
         named.to_csv(files[name], index=False, encoding="utf-8-sig")
     return list(files.values())
-
-
-def from_text(cell: str) -> str:
-    """Undoes `as_text`."""
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell
-
-
-def as_text(cell: object) -> object:
-    """A spreadsheet runs a cell that looks like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell

@@ -9,7 +9,7 @@ from typing import TypeVar, get_args
 
 from metarank_core.datasets.names import clean, loosely
 from metarank_core.errors import InputError
-from metarank_core.jobs.history.export import KEY_COLUMN, from_text
+from metarank_core.jobs.history.export import KEY_COLUMN
 from metarank_core.keys import KEY_LENGTH
 from metarank_core.metadb.commits import contribute
 from metarank_core.metadb.history import IMPORTED_PREFIX
@@ -125,7 +125,7 @@ def _read(
 
 
 def _names(table: Table, column: str) -> list[str]:
-    names = [clean(from_text(text)) for text in table.texts(column)]
+    names = [clean(text) for text in table.texts(column)]
     if "" in names:
         raise InputError(f"{table.name}, line {table.rows[names.index('')].line} has no {column}.")
     spellings: dict[str, str] = {}
@@ -155,7 +155,7 @@ def _accuracies(
             values = [None if value is None else round(100 * value, 10) for value in values]
             notes.append("No accuracy is above 1, so all were read as shares.")
     recipes = table.texts("recipe") if "recipe" in table.columns else [""] * len(names)
-    keys = list(zip(names, models, (from_text(recipe) or IMPORTED_RECIPE for recipe in recipes), strict=True))
+    keys = list(zip(names, models, (recipe or IMPORTED_RECIPE for recipe in recipes), strict=True))
     details = dict(zip(keys, _exported_details(table), strict=True)) if exported else {}
     return {
         key: ImportedAccuracy.model_validate(
