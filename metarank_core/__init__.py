@@ -8,12 +8,12 @@ from metarank_core.version import __version__
 if TYPE_CHECKING:
     from metarank_core.datasets import ReadOptions
     from metarank_core.errors import InputError
+    from metarank_core.jobs.evaluate import TrainedModel, load
     from metarank_core.jobs.history.record import record_result
     from metarank_core.jobs.recommend.entry import recommend
     from metarank_core.jobs.recommend.features import Features, extract_features
     from metarank_core.jobs.recommend.result import Recommendation
     from metarank_core.jobs.train.entry import train
-    from metarank_core.jobs.train.model import TrainedModel, load
     from metarank_core.jobs.train.result import TrainResult
     from metarank_core.metrics import register_metric, score_features
     from metarank_core.zoo.modules import from_module
@@ -46,8 +46,8 @@ _HOMES = {
     "from_module": "zoo.modules",
     "recommend": "jobs.recommend.entry",
     "TrainResult": "jobs.train.result",
-    "TrainedModel": "jobs.train.model",
-    "load": "jobs.train.model",
+    "TrainedModel": "jobs.evaluate",
+    "load": "jobs.evaluate",
     "train": "jobs.train.entry",
     "record_result": "jobs.history.record",
     "register_metric": "metrics",

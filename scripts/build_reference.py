@@ -29,8 +29,8 @@ def described(name: str) -> Iterator[str]:
     elif not (isinstance(item, type) and issubclass(item, Exception)):
         yield f"```text\n{signature_of(name, item)}\n```"
     yield inspect.cleandoc(item.__doc__ or "")
-    members = vars(item).items() if isinstance(item, type) else ()
-    for method, function in members:
+    ours = [each for each in getattr(item, "__mro__", ()) if each.__module__.startswith("metarank_core")]
+    for method, function in (member for each in reversed(ours) for member in vars(each).items()):
         if inspect.isfunction(function) and function.__doc__ and not method.startswith(("_", "model_")):
             yield f"- `{signature_of(method, function)}`: {' '.join(function.__doc__.split())}"
 

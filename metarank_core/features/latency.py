@@ -48,8 +48,8 @@ def _measure(spec: ModelSpec, name: str) -> float:
     from metarank_core.features.device import working_device
     from metarank_core.zoo.loading import load_backbone
 
-    size, device = spec.preprocessing.size, working_device(name)
-    backbone, picture = load_backbone(spec), torch.zeros(1, 3, size, size, device=device)
+    device = working_device(name)
+    backbone, picture = load_backbone(spec), torch.zeros(1, *spec.preprocessing.shape, device=device)
     backbone.network.to(device)
     seconds = []
     with torch.inference_mode():

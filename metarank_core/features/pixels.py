@@ -9,6 +9,9 @@ from PIL import Image
 
 from metarank_core.zoo.spec import Preprocessing
 
+# The shares of red, green and blue in grey, by ITU-R 601 as in Pillow.
+LUMA = (0.299, 0.587, 0.114)
+
 
 def centre_crop(image: Image.Image, preprocessing: Preprocessing) -> NDArray[np.uint8]:
     """timm's evaluation transform (resize, then crop the centre) in one pass that resizes only what is kept."""
@@ -30,7 +33,7 @@ def stack_crops(images: Sequence[Image.Image], preprocessing: Preprocessing) -> 
 
 
 class Normalise(torch.nn.Module):
-    """Maps pixel values of 0 to 255 to the model's own mean and deviation."""
+    """Maps pixel values of 0 to 255 to the model's own mean and deviation, in grey if it has one channel."""
 
     scale: torch.Tensor
     shift: torch.Tensor
@@ -42,4 +45,7 @@ class Normalise(torch.nn.Module):
         self.register_buffer("shift", -mean / std)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self.scale.shape[1] == 1:
+            red, green, blue = pixels.float().split(1, dim=1)
+            pixels = LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
         return torch.addcmul(self.shift, pixels.float(), self.scale).contiguous(memory_format=torch.channels_last)

@@ -74,7 +74,7 @@ class TimedRun:
         device, classes, spec = working_device(settings.device), len(head.bias), effort.training_spec
         backbone, layer, bfloat16 = trainable(spec, classes, settings.precision, device)
         set_head(layer, head)
-        blank = torch.zeros(2, 3, effort.training_size, effort.training_size, device=device)
+        blank = torch.zeros(2, spec.preprocessing.shape[0], effort.training_size, effort.training_size, device=device)
         frozen_share = _freeze(backbone, effort.frozen_share, blank)
         effort = effort._replace(frozen_share=frozen_share, draws=min(effort.draws, max_draws))
         batch = CPU_BATCH if device.type == "cpu" else GPU_BATCH

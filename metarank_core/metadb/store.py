@@ -82,12 +82,12 @@ class Store:
         }
 
     def write(self, path: str, data: bytes) -> None:
-        """A store that may only be read goes without caches."""
+        """A store that is full, or may only be read, goes without caches."""
         try:
             self._mark(path)
             self._put(path, data, overwrite=True)
         except StoreError as error:
-            if not (is_cache(path) and _is_read_only(error.__cause__)):
+            if not (is_cache(path) and _takes_no_writes(error.__cause__)):
                 raise
 
     def create(self, path: str, data: bytes) -> bool:
@@ -208,8 +208,12 @@ def _is_refusal(error: Exception) -> bool:
     )
 
 
-def _is_read_only(error: BaseException | None) -> bool:
-    return isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS
+def _takes_no_writes(error: BaseException | None) -> bool:
+    return isinstance(error, PermissionError) or getattr(error, "errno", None) in (
+        errno.EROFS,
+        errno.ENOSPC,
+        errno.EDQUOT,
+    )
 
 
 def _response(error: BaseException | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from metarank_core.zoo.spec import Preprocessing
+from metarank_core.zoo.spec import CUSTOM, Preprocessing
 
 # How far through a network its depths are, where it has more stages than this.
 DEPTHS = (0.25, 0.5, 0.75, 0.92, 1.0)
@@ -31,7 +31,7 @@ class Embedding(NamedTuple):
 
 
 class Backbone(Protocol):
-    """Pixels are normalised, of shape (pictures, 3, size, size)."""
+    """Pixels are normalised, of shape (images, channels, size, size)."""
 
     # Holds every weight, and returns the logits. Move it, train it or change its precision in place.
     network: nn.Module
@@ -74,9 +74,13 @@ class HookedBackbone:
     def __init__(self, network: nn.Module, stages: Sequence[str], heads: Sequence[str]) -> None:
         self.network, self._stages, self._heads = network, stages, heads
         for depth in chosen_depths(len(stages)):
-            network.get_submodule(stages[depth]).register_forward_hook(_keep_quarters)
-        for layer in set(self._last_layers()):
-            layer.register_forward_pre_hook(_keep_input)
+            stage = network.get_submodule(stages[depth])
+            # The copy of a backbone's network has the hooks already.
+            if _keep_quarters not in stage._forward_hooks.values():
+                stage.register_forward_hook(_keep_quarters)
+        for layer in self._last_layers():
+            if _keep_input not in layer._forward_pre_hooks.values():
+                layer.register_forward_pre_hook(_keep_input)
 
     def stages(self) -> list[nn.Module]:
         return [self.network.get_submodule(name) for name in self._stages]
@@ -140,10 +144,10 @@ def quarters(output: torch.Tensor) -> torch.Tensor:
     return torch.stack([grid[:, row, column].mean((1, 2)) for row in rows for column in columns], 1)
 
 
-def traced_stages(network: nn.Module, size: int) -> list[str]:
+def traced_stages(network: nn.Module, shape: Sequence[int]) -> list[str]:
     """For a network that does not list its stages: its repeated blocks that run once and give maps or tokens."""
     for share in BODY_SHARES:
-        stages = _spatial(network, size, dict(_parts(network, "", share * count_parameters(network), listed=False)))
+        stages = _spatial(network, shape, dict(_parts(network, "", share * count_parameters(network), listed=False)))
         if len(stages) > 1:
             break
     return stages
@@ -163,6 +167,12 @@ def write_model(folder: Path, weights: Mapping[str, torch.Tensor], config: Mappi
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
+def write_custom_model(folder: Path, network: nn.Module, classes: Sequence[str], preprocessing: Preprocessing) -> None:
+    """For a network that no library can build, and whose owner loads the weights into their own module."""
+    config = {"architecture": CUSTOM, "label_names": list(classes), "preprocessing": preprocessing.model_dump()}
+    write_model(folder, network.state_dict(), config)
+
+
 def _parts(module: nn.Module, prefix: str, body: float, listed: bool) -> Iterator[tuple[str, bool]]:
     """The names of the large parts that have weights, and whether each is an item of a list."""
     for name, child in module.named_children():
@@ -174,7 +184,7 @@ def _parts(module: nn.Module, prefix: str, body: float, listed: bool) -> Iterato
             yield prefix + name, listed
 
 
-def _spatial(network: nn.Module, size: int, parts: Mapping[str, bool]) -> list[str]:
+def _spatial(network: nn.Module, shape: Sequence[int], parts: Mapping[str, bool]) -> list[str]:
     calls: list[tuple[str, torch.Tensor | None]] = []
     hooks = [
         network.get_submodule(name).register_forward_hook(
@@ -183,7 +193,7 @@ def _spatial(network: nn.Module, size: int, parts: Mapping[str, bool]) -> list[s
         for name in parts
     ]
     with torch.no_grad():
-        network(torch.zeros(1, 3, size, size))
+        network(torch.zeros(1, *shape))
     for hook in hooks:
         hook.remove()
     names = [name for name, _ in calls]

@@ -1,5 +1,6 @@
 """The ways in which users name models: in a list, or in a zoo file."""
 
+import os
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
@@ -19,15 +20,15 @@ class ZooEntry(BaseModel):
     checkpoint: str | None = None
     name: str | None = None
     size: int | None = Field(default=None, ge=16, le=2048)
-    mean: tuple[float, float, float] | None = None
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    mean: tuple[float, float, float] | tuple[float] | None = None
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | tuple[PositiveFloat] | None = None
     licence: str | None = None
     learning_rates: tuple[PositiveFloat, ...] = ()
 
     def applied_to(self, spec: ModelSpec) -> ModelSpec:
         """The model as its publisher describes it, with what this entry states instead."""
         stated = self.model_dump(include={"size", "mean", "std"}, exclude_none=True)
-        preprocessing = spec.preprocessing.model_copy(update=stated)
+        preprocessing = spec.preprocessing.model_copy(update=stated).with_channels(spec.preprocessing.shape[0])
         changes = self.model_dump(include={"name", "licence", "learning_rates"}, exclude_defaults=True)
         if preprocessing != spec.preprocessing:
             spec = spec.model_copy(update={"preprocessing": preprocessing, "learning_rates": ()}).as_variant()
@@ -41,17 +42,24 @@ class ZooFile(BaseModel):
 
 
 def parse_entries(request: str) -> list[ZooEntry]:
-    if not request.endswith(".toml"):
-        return [_located(_parse(request), Path())]
+    if is_model_folder(request) or not request.endswith(".toml"):
+        return [_located(_parse(request, Path()), Path())]
     path = Path(request).expanduser()
     try:
         listed = ZooFile.model_validate(read_toml(path)).models
     except ValidationError as error:
         raise explain_invalid(error, f"The zoo file {path}") from error
-    return [_located(_parse(item) if isinstance(item, str) else item, path.parent) for item in listed]
+    return [_located(_parse(item, path.parent) if isinstance(item, str) else item, path.parent) for item in listed]
 
 
-def _parse(request: str) -> ZooEntry:
+def is_model_folder(request: str, base: Path = Path()) -> bool:
+    # Unlike Path.is_file, it takes a list of names that is too long to be a path.
+    return os.path.isfile(base / Path(request.removeprefix(LOCAL_PREFIX)).expanduser() / "config.json")  # noqa: PTH113
+
+
+def _parse(request: str, base: Path) -> ZooEntry:
+    if is_model_folder(request, base):
+        return ZooEntry(model=request)
     model, _, checkpoint = request.partition("=")
     # Some of timm's tags are `pt`.
     if not checkpoint and model.lower().endswith(CHECKPOINT_SUFFIXES) and model not in catalogue.rows():
@@ -67,7 +75,9 @@ def _located(entry: ZooEntry, base: Path) -> ZooEntry:
     model = entry.model.replace("hf_hub:", HUB_PREFIX).removeprefix(LOCAL_PREFIX)
     changes = {"model": model}
     folder = (base / Path(model).expanduser()).absolute()
-    if (folder / "config.json").is_file():
+    # After `--output resnet18`, the name still means the published model, and `./resnet18` the folder.
+    is_name = entry.model in (*catalogue.default_tags(), *catalogue.rows(), "default", "auto")
+    if (folder / "config.json").is_file() and not (is_name and (folder / "metarank.json").exists()):
         changes = {
             "model": f"{LOCAL_PREFIX}{folder}",
             "checkpoint": str(folder / "model.safetensors"),

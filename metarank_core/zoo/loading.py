@@ -19,10 +19,10 @@ def load_backbone(spec: ModelSpec) -> Backbone:
         return TransformersBackbone.load(spec)
     network = None if spec.module is None else copy.deepcopy(spec.module).cpu().float().eval()
     if isinstance(network, PlainNetwork):
-        return PlainBackbone.of(network, spec.preprocessing.size)
+        return PlainBackbone.of(network, spec.preprocessing.shape)
     from metarank_core.zoo.timm_backbone import TimmBackbone, load_pretrained
 
-    return TimmBackbone.of(load_pretrained(spec) if network is None else network, spec.preprocessing.size)
+    return TimmBackbone.of(load_pretrained(spec) if network is None else network, spec)
 
 
 def load_network(spec: ModelSpec) -> Any:

@@ -4,16 +4,18 @@ import copy
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from metarank_core.errors import InputError
 from metarank_core.keys import KEY_LENGTH
-from metarank_core.zoo.backbone import HookedBackbone, count_parameters, traced_stages, write_model
-from metarank_core.zoo.spec import ModelSpec, Preprocessing
+from metarank_core.zoo.backbone import HookedBackbone, count_parameters, traced_stages, write_custom_model
+from metarank_core.zoo.spec import CUSTOM, ModelSpec, Preprocessing
 
+# Red, green, blue and one more. A first convolution with more takes rearranged pixels.
+MAX_CHANNELS = 4
 USUAL_VIEW = {"input_size": (3, 224, 224), "crop_pct": 0.875, "crop_mode": "center", "interpolation": "bicubic"}
 
 
@@ -30,8 +32,8 @@ class PlainNetwork(nn.Module):
 
 class PlainBackbone(HookedBackbone):
     @classmethod
-    def of(cls, network: PlainNetwork, size: int) -> Self:
-        return cls(network, [f"backbone.{name}" for name in traced_stages(network.backbone, size)], ["head"])
+    def of(cls, network: PlainNetwork, shape: Sequence[int]) -> Self:
+        return cls(network, [f"backbone.{name}" for name in traced_stages(network.backbone, shape)], ["head"])
 
     def new_head(self, classes: int) -> nn.Module:
         assert isinstance(self.network, PlainNetwork)
@@ -40,17 +42,15 @@ class PlainBackbone(HookedBackbone):
         return super().new_head(classes)
 
     def save(self, folder: Path, classes: Sequence[str], preprocessing: Preprocessing) -> None:
-        """No library knows the architecture, so its owner loads `backbone.*` and `head.*` into their own modules."""
-        config = {"architecture": "custom", "label_names": list(classes), "preprocessing": preprocessing.model_dump()}
-        write_model(folder, self.network.state_dict(), config)
+        write_custom_model(folder, self.network, classes, preprocessing)
 
 
 def from_module(
     module: nn.Module,
     name: str | None = None,
     *,
-    mean: tuple[float, float, float] | None = None,
-    std: tuple[float, float, float] | None = None,
+    mean: tuple[float, ...] | None = None,
+    std: tuple[float, ...] | None = None,
     size: int | None = None,
 ) -> ModelSpec:
     """A candidate from a torch module, which is left unchanged.
@@ -70,24 +70,38 @@ def from_module(
     view = {**(config or USUAL_VIEW), **stated}
     built_for = getattr(getattr(module, "patch_embed", None), "img_size", None) or view["input_size"]
     preprocessing = Preprocessing.from_timm(view, size or built_for[-1])
-    architecture = config["architecture"] if config else "custom"
+    preprocessing = preprocessing.with_channels(_input_channels(module) or len(preprocessing.mean))
+    architecture = config["architecture"] if config else CUSTOM
     source = architecture if config else type(module).__name__
     return ModelSpec(
         name=name or source,
         identity=source,
         architecture=architecture,
-        family=type(module).__module__.rpartition(".")[2] if config else "custom",
+        family=type(module).__module__.rpartition(".")[2] if config else CUSTOM,
         parameters=count_parameters(module),
         licence="private",
         source=source,
+        arguments=_timm_arguments(module) if config else {},
         preprocessing=preprocessing,
         weights=_digest_of(module),
-        module=module if config else _divided(module, preprocessing.size),
+        module=module if config else _divided(module, preprocessing.shape),
     ).as_variant()
 
 
+def _input_channels(module: nn.Module) -> int | None:
+    """Those of the first convolution, unless the module rearranges its pixels before that."""
+    first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+    return first.in_channels if first and first.in_channels <= MAX_CHANNELS else None
+
+
+def _timm_arguments(module: nn.Module) -> dict[str, Any]:
+    from metarank_core.zoo.timm_backbone import arguments_of
+
+    return arguments_of(module)
+
+
 @torch.no_grad()
-def _divided(module: nn.Module, size: int) -> PlainNetwork:
+def _divided(module: nn.Module, shape: Sequence[int]) -> PlainNetwork:
     """A copy, whose head is the linear layer that gives the module's result, if one does."""
     backbone = copy.deepcopy(module).cpu().float().eval()
     outputs: dict[str, torch.Tensor] = {}
@@ -96,7 +110,7 @@ def _divided(module: nn.Module, size: int) -> PlainNetwork:
         for name, layer in backbone.named_modules()
         if name and isinstance(layer, nn.Linear)
     ]
-    blank = torch.zeros(1, 3, size, size)
+    blank = torch.zeros(1, *shape)
     result = backbone(blank)
     for hook in hooks:
         hook.remove()

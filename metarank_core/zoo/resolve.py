@@ -17,14 +17,14 @@ from metarank_core.keys import content_key, file_digest
 from metarank_core.settings import cache_folder
 from metarank_core.version import code_key
 from metarank_core.zoo import catalogue, hub
-from metarank_core.zoo.entries import ZooEntry, parse_entries
+from metarank_core.zoo.entries import ZooEntry, is_model_folder, parse_entries
 from metarank_core.zoo.shortlist import Limits, shortlist
 from metarank_core.zoo.spec import HUB_PREFIX, LOCAL_PREFIX, ModelSpec, Preprocessing
 
 MAX_MODELS = 2_000
 
 # Names with commas, a list of names, specs and torch modules, or modules by name.
-Models = str | Sequence[Any] | Mapping[str, Any]
+Models = str | Path | Sequence[Any] | Mapping[str, Any]
 
 
 @cache
@@ -40,12 +40,15 @@ def resolve_models(
     No request, or the word `default`, stands for the default zoo. `auto` stands for the catalogue's shortlist, which
     alone depends on the limits, the device and the budget in seconds.
     """
+    if isinstance(models, Path) or (isinstance(models, str) and models and is_model_folder(models)):
+        models = [models]
     if isinstance(models, str):
         models = [name.strip() for name in models.split(",") if name.strip()]
     named = models.items() if isinstance(models, Mapping) else [(None, request) for request in models or ["default"]]
     distinct: dict[str, ModelSpec] = {}
     for name, request in named:
-        for item in parse_entries(str(request)) if isinstance(request, str | Path) else [request]:
+        text = str(request.expanduser().absolute()) if isinstance(request, Path) and request.is_dir() else request
+        for item in parse_entries(str(text)) if isinstance(request, str | Path) else [request]:
             automatic = isinstance(item, ZooEntry) and item.model == "auto"
             for spec in shortlist(limits, device, budget) if automatic else _specs_of(item):
                 distinct.setdefault(spec.key, spec.model_copy(update={"name": name}) if name else spec)
@@ -151,6 +154,10 @@ def _library_of(name: str, config: Path) -> str:
         return "timm"
     if "model_type" not in fields:
         raise InputError(f"The config.json of {name} is neither timm's nor that of Transformers.")
+    check_transformers_installed(name)
+    return "transformers"
+
+
+def check_transformers_installed(name: str) -> None:
     if not find_spec("transformers"):
         raise InputError(f"{name} is a Transformers model, which needs the extra `hub`: pip install transformers")
-    return "transformers"

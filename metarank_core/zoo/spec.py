@@ -6,12 +6,15 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from metarank_core.errors import InputError
 from metarank_core.keys import content_key, file_digest, keyed_fields
 from metarank_core.recipe import View
 
 HUB_PREFIX = "hf-hub:"
 LOCAL_PREFIX = "local-dir:"
 TRANSFORMERS_PREFIX = "transformers:"
+# The architecture of a network that only its owner's code can build.
+CUSTOM = "custom"
 LARGEST_DEFAULT_SIZE = 224
 SMALLEST_SIZE = 64
 # What a model's name says of its pretraining data, from the largest source down.
@@ -37,6 +40,20 @@ class Preprocessing(BaseModel):
     @property
     def keyed(self) -> dict[str, Any]:
         return keyed_fields(self, "size", "crop", "squash", "interpolation", "mean", "std")
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the network's input for one image. A model with one mean takes grey images."""
+        return len(self.mean), self.size, self.size
+
+    def with_channels(self, channels: int) -> Self:
+        if channels not in (1, 3):
+            raise InputError(f"The model takes {channels} input channels, but images are read as RGB or grey.")
+
+        def fitted(values: tuple[float, ...]) -> tuple[float, ...]:
+            return values if len(values) == channels else (sum(values) / len(values),) * channels
+
+        return self.model_copy(update={"mean": fitted(self.mean), "std": fitted(self.std)})
 
     @classmethod
     def from_timm(cls, config: dict[str, Any], size: int) -> Self:
@@ -74,6 +91,8 @@ class ModelSpec(ModelFacts):
     # The repository or address of published weights, where it is not `timm/SOURCE`.
     location: str | None = None
     config: dict[str, Any] | None = None
+    # What else `timm.create_model` needs to build this network, but for its size and classes.
+    arguments: dict[str, Any] = {}
     preprocessing: Preprocessing
     learning_rates: tuple[float, ...] = ()
     # It also runs at the multiples of `size_step` from `min_size` up. Without one, only at its own size.
@@ -101,7 +120,8 @@ class ModelSpec(ModelFacts):
 
     @property
     def _private(self) -> str | None:
-        return f"{self.weights} averaged" if self.averaged else self.weights
+        weights = f"{self.weights} averaged" if self.averaged else self.weights
+        return content_key(weights, self.arguments) if self.arguments else weights
 
     def as_variant(self) -> Self:
         """With an identity of its own, for private weights or for published ones with another preprocessing."""

@@ -1,6 +1,7 @@
 """The timm back end: describe a model without its weights, load it, and save it."""
 
 import difflib
+import json
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 import timm
 import torch
+from timm.layers.create_act import get_act_layer
 from timm.layers.patch_embed import PatchEmbed
 from timm.models import Eva, VisionTransformer
 from torch import nn
@@ -16,7 +18,14 @@ from torch.overrides import TorchFunctionMode
 
 from metarank_core.errors import InputError, cause_of
 from metarank_core.zoo import hub
-from metarank_core.zoo.backbone import HookedBackbone, count_parameters, traced_stages, write_model, zeroed_like
+from metarank_core.zoo.backbone import (
+    HookedBackbone,
+    count_parameters,
+    traced_stages,
+    write_custom_model,
+    write_model,
+    zeroed_like,
+)
 from metarank_core.zoo.checkpoints import Weights, fit_to, read_checkpoint
 from metarank_core.zoo.entries import ZooEntry
 from metarank_core.zoo.spec import (
@@ -36,20 +45,28 @@ Network = Any
 STRIDE = 32
 # Families whose unpadded convolutions leave nothing of a smaller picture.
 MIN_SIZES = {"inception_v3": 96, "inception_v4": 96, "inception_resnet_v2": 96}
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "silu", "mish", "hard_swish", "tanh", "gelu")
+# As a share of the outputs' length.
+REBUILT_TOLERANCE = 1e-4
 SAVED_FIELDS = ("first_conv", "classifier", "fixed_input_size", "min_input_size")
 
 
 class TimmBackbone(HookedBackbone):
     network: Network
 
+    def __init__(self, network: Network, stages: Sequence[str], heads: Sequence[str], spec: ModelSpec) -> None:
+        super().__init__(network, stages, heads)
+        self._arguments = spec.arguments
+        self._is_users = spec.module is not None
+
     @classmethod
-    def of(cls, network: Network, size: int) -> Self:
+    def of(cls, network: Network, spec: ModelSpec) -> Self:
         for module in network.modules():
             if hasattr(module, "attention_bias_cache"):
                 module.attention_bias_cache = _NeverCached()
         names = network.pretrained_cfg.get("classifier") or ()
         heads = [name for name in ([names] if isinstance(names, str) else names) if name != "aux_head"]
-        return cls(network, _listed_stages(network) or traced_stages(network, size), heads)
+        return cls(network, _listed_stages(network) or traced_stages(network, spec.preprocessing.shape), heads, spec)
 
     def new_head(self, classes: int) -> nn.Module:
         # `reset_classifier` would also discard the pretrained layers of a deeper head.
@@ -65,16 +82,23 @@ class TimmBackbone(HookedBackbone):
     def save(self, folder: Path, classes: Sequence[str], preprocessing: Preprocessing) -> None:
         """For `timm.create_model("local-dir:FOLDER", pretrained=True)`."""
         original = self.network.pretrained_cfg
-        size = {"img_size": preprocessing.size} if original.get("fixed_input_size") else {}
+        arguments = getattr(self.network, "pretrained_model_args", {}) | self._arguments
+        if original.get("fixed_input_size"):
+            arguments["img_size"] = preprocessing.size
+        if "num_classes" in arguments:
+            arguments["num_classes"] = len(classes)
+        if self._is_users and not self._is_built_by(arguments | {"num_classes": len(classes)}, preprocessing):
+            write_custom_model(folder, self.network, classes, preprocessing)
+            return
         config = {
             "architecture": original["architecture"],
             "num_classes": len(classes),
-            "model_args": getattr(self.network, "pretrained_model_args", {}) | size,
+            "model_args": arguments,
             "label_names": list(classes),
             "pretrained_cfg": {
                 **{key: original[key] for key in SAVED_FIELDS if key in original},
                 "num_classes": len(classes),
-                "input_size": (3, preprocessing.size, preprocessing.size),
+                "input_size": preprocessing.shape,
                 "crop_pct": preprocessing.crop,
                 "crop_mode": "squash" if preprocessing.squash else "center",
                 **preprocessing.model_dump(include={"interpolation", "mean", "std"}),
@@ -82,20 +106,52 @@ class TimmBackbone(HookedBackbone):
         }
         write_model(folder, self.network.state_dict(), config)
 
+    @torch.no_grad()
+    def _is_built_by(self, arguments: dict[str, Any], preprocessing: Preprocessing) -> bool:
+        """A module may have been changed since timm built it, or have been given what JSON cannot hold."""
+        pixels = torch.randn(2, *preprocessing.shape, generator=torch.Generator().manual_seed(0))
+
+        def outputs(network: Network) -> torch.Tensor:
+            features = network.forward_head(network.forward_features(pixels), pre_logits=True)
+            return torch.cat([features.flatten(1), network(pixels)], dim=1)
+
+        try:
+            with WithoutRandomWeights():
+                rebuilt = timm.create_model(self.network.pretrained_cfg["architecture"], **arguments).eval()
+            rebuilt.load_state_dict(self.network.state_dict())
+            expected = outputs(self.network)
+            return bool((outputs(rebuilt) - expected).norm() <= REBUILT_TOLERANCE * expected.norm())
+        except Exception:  # whatever goes wrong here would go wrong on loading
+            return False
+
+
+def arguments_of(network: Network) -> dict[str, Any]:
+    """Those that tell it from the plain architecture, as far as JSON can hold them."""
+    given = {name: _as_json(value) for name, value in timm.models.get_model_args(network).items()}
+    architecture = network.pretrained_cfg["architecture"]
+    plain = timm.models.get_model_args(skeleton(architecture)) if timm.is_model(architecture) else {}
+    return {
+        name: value
+        for name, value in given.items()
+        if name not in ("num_classes", "img_size") and value is not None and value != _as_json(plain.get(name))
+    }
+
 
 def load_pretrained(spec: ModelSpec) -> Network:
     size = spec.preprocessing.size
     overlay: dict[str, Any] = {}
     if spec.checkpoint:
         stored, _ = read_checkpoint(Path(spec.checkpoint), spec.averaged)
-        weights, classes = _fitted(spec.source, size, stored, spec.name)
+        weights, classes = _fitted(spec.source, size, stored, spec.name, spec.arguments)
         overlay = {"state_dict": weights, "num_classes": classes, "label_offset": 0, "custom_load": False}
     elif published := hub.repository_of(spec):
         file = hub.fetch(published[0], hub.WEIGHT_FILES, published[1])
         # Given the file, timm asks the hub nothing more.
         overlay = {} if spec.source.startswith(HUB_PREFIX) else {"file": str(file), "custom_load": False}
     with WithoutRandomWeights():
-        return _create(spec.source, size, pretrained=True, pretrained_cfg_overlay=overlay or None).eval()
+        return _create(
+            spec.source, size, pretrained=True, pretrained_cfg_overlay=overlay or None, **spec.arguments
+        ).eval()
 
 
 def skeleton(source: str, size: int | None = None, **options: Any) -> Network:
@@ -116,10 +172,19 @@ def describe(entry: ZooEntry) -> ModelSpec:
     spec = published_spec(source, network, config)
     if entry.checkpoint:
         stored, averaged = read_checkpoint(Path(entry.checkpoint))
-        _fitted(source, None, stored, entry.checkpoint)
-        # A folder is reduced to architecture and weights, which can be copied to a worker.
-        portable = spec.architecture if source.startswith(LOCAL_PREFIX) else source
-        spec = spec.with_weights(Path(entry.checkpoint), source=portable, averaged=averaged)
+        is_folder = source.startswith(LOCAL_PREFIX)
+        arguments = arguments_of(network) if is_folder else {}
+        if _takes_grey(config, stored):
+            arguments["in_chans"] = 1
+        _fitted(source, None, stored, entry.checkpoint, arguments)
+        spec = spec.with_weights(
+            Path(entry.checkpoint),
+            # A folder is reduced to what can be copied to a worker.
+            source=spec.architecture if is_folder else source,
+            arguments=arguments,
+            averaged=averaged,
+            preprocessing=spec.preprocessing.with_channels(arguments.get("in_chans", spec.preprocessing.shape[0])),
+        )
     return entry.applied_to(spec)
 
 
@@ -149,7 +214,9 @@ def published_spec(source: str, network: Network, config: dict[str, Any]) -> Mod
     )
 
 
-def _fitted(source: str, size: int | None, stored: Weights, origin: str) -> tuple[Weights, int]:
+def _fitted(
+    source: str, size: int | None, stored: Weights, origin: str, arguments: dict[str, Any]
+) -> tuple[Weights, int]:
     """The tensors under timm's names, and the classes of their head, which the published model may not have."""
 
     def fit(network: Network) -> tuple[Weights, int]:
@@ -163,10 +230,27 @@ def _fitted(source: str, size: int | None, stored: Weights, origin: str) -> tupl
             raise
 
     with suppress(InputError):
-        weights, classes = fit(skeleton(source, size, num_classes=2))
+        weights, classes = fit(skeleton(source, size, num_classes=2, **arguments))
         if classes:
             return weights, classes
-    return fit(skeleton(source, size, num_classes=0))
+    return fit(skeleton(source, size, num_classes=0, **arguments))
+
+
+def _takes_grey(config: dict[str, Any], stored: Weights) -> bool:
+    first = config.get("first_conv") or ""
+    name = f".{first if isinstance(first, str) else first[0]}.weight"
+    # Of the names that end alike, the shortest is the network's own.
+    found = min((key for key in stored if f".{key}".endswith(name)), key=len, default=None)
+    return found is not None and stored[found].shape[1:2] == (1,)
+
+
+def _as_json(value: Any) -> Any:
+    """timm also takes an activation by its name. None for anything else that is no plain value."""
+    if isinstance(value, type):
+        return next((name for name in ACTIVATIONS if get_act_layer(name) is value), None)
+    with suppress(TypeError):
+        return json.loads(json.dumps(value))
+    return None
 
 
 def _least_size(config: dict[str, Any]) -> int:

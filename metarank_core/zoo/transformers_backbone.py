@@ -76,13 +76,20 @@ class TransformersBackbone(HookedBackbone):
         if spec.config["model_type"] in DINOV2:
             _fit_positions(network.model, spec.preprocessing.size)
         widths = {f"model.{name}": layer.in_features for name, layer in _last_layers(network.model).items()}
-        if not _has_head(spec.config):
-            if spec.config["model_type"] in DINOV2:
-                widths = {"model.classifier.1": network.model.classifier.in_features // 2}
-                network.model.classifier = nn.Sequential(ClassToken(), nn.Identity())
+        has_head = _has_head(spec.config)
+        if spec.config["model_type"] in DINOV2:
+            head = network.model.classifier
+            of_class_token, of_patches = head.weight.detach().chunk(2, dim=1)
+            # `save` pads a head on the class token alone with zeros.
+            if not (has_head and of_patches.any()):
+                head.weight = nn.Parameter(of_class_token.clone())
+                head.in_features //= 2
+                network.model.classifier = nn.Sequential(ClassToken(), head)
+                widths = {"model.classifier.1": head.in_features}
+        if not has_head:
             for name in widths:
                 network.set_submodule(name, nn.Identity())
-        return cls(network, traced_stages(network, spec.preprocessing.size), widths)
+        return cls(network, traced_stages(network, spec.preprocessing.shape), widths)
 
     def new_head(self, classes: int) -> nn.Module:
         weight = next(self.network.parameters())
@@ -112,6 +119,7 @@ class TransformersBackbone(HookedBackbone):
             "resample": Image.Resampling[preprocessing.interpolation.upper()].value,
             "image_mean": preprocessing.mean,
             "image_std": preprocessing.std,
+            "do_convert_rgb": preprocessing.shape[0] == 3,
         }
         (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2), encoding="utf-8")
 
@@ -121,12 +129,10 @@ def describe(entry: ZooEntry) -> ModelSpec:
     if entry.model.startswith(HUB_PREFIX):
         repository, _, commit = source.partition("@")
         folder = hub.fetch(repository, ["preprocessor_config.json", "processor_config.json"], commit).parent
-        with suppress(hub.NoSuchModel):
+        # The card only gives the licence and the pretraining data.
+        with suppress(hub.ModelUnavailable):
             hub.fetch(repository, ["README.md"], commit)
-    config = json.loads((folder / "config.json").read_bytes())
-    if "id2label" in config:
-        config["num_labels"] = len(config.pop("id2label"))
-    config.pop("label2id", None)
+    config = without_labels(json.loads((folder / "config.json").read_bytes()))
     kind = config["model_type"]
     try:
         with _quietly():
@@ -134,7 +140,8 @@ def describe(entry: ZooEntry) -> ModelSpec:
             with torch.device("meta"):
                 model = model_class(built)
             preprocessing = _preprocessing(
-                transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+                transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False),
+                config.get("num_channels", 3),
             )
     except Exception as error:
         raise InputError(f"{entry.name} cannot be used as an image classifier: {cause_of(error)}") from error
@@ -164,6 +171,12 @@ def describe(entry: ZooEntry) -> ModelSpec:
         spec = spec.with_weights(Path(entry.checkpoint), source=TRANSFORMERS_PREFIX + content_key(config))
         _pretrained(spec, config)
     return entry.applied_to(spec)
+
+
+def without_labels(config: dict[str, Any]) -> dict[str, Any]:
+    """A spec needs only their number."""
+    count = {"num_labels": len(config["id2label"])} if "id2label" in config else {}
+    return {name: value for name, value in config.items() if name not in ("id2label", "label2id")} | count
 
 
 def _has_head(config: dict[str, Any]) -> bool:
@@ -235,7 +248,7 @@ def _last_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return dict(last.values())
 
 
-def _preprocessing(processor: Any) -> Preprocessing:
+def _preprocessing(processor: Any, channels: int) -> Preprocessing:
     squash = not processor.size.get("shortest_edge")
     resized = size = processor.size.get("height" if squash else "shortest_edge")
     if share := getattr(processor, "crop_pct", None):
@@ -246,13 +259,20 @@ def _preprocessing(processor: Any) -> Preprocessing:
         size = processor.crop_size["height"]
     normalises = getattr(processor, "do_normalize", False)
     mean, std = (processor.image_mean, processor.image_std) if normalises else ((0, 0, 0), (1, 1, 1))
-    given = processor(Image.new("RGB", (size, size), TRIAL_COLOUR), return_tensors="pt")["pixel_values"][0]
-    expected = (torch.tensor(TRIAL_COLOUR) / 255 - torch.tensor(mean)) / torch.tensor(std)
-    if given.shape != (3, size, size) or not torch.allclose(given[:, size // 2, size // 2], expected, atol=0.02):
+    found = Preprocessing(
+        size=size,
+        crop=round(size / resized, 6),
+        squash=squash,
+        interpolation=Image.Resampling(processor.resample).name.lower(),
+        mean=torch.tensor(mean, dtype=torch.float64).flatten().tolist(),
+        std=torch.tensor(std, dtype=torch.float64).flatten().tolist(),
+    ).with_channels(channels)
+    trial = Image.new("RGB" if channels == 3 else "L", (size, size), TRIAL_COLOUR[:channels])
+    given = processor(trial, return_tensors="pt")["pixel_values"][0]
+    expected = (torch.tensor(TRIAL_COLOUR[:channels]) / 255 - torch.tensor(found.mean)) / torch.tensor(found.std)
+    if given.shape != found.shape or not torch.allclose(given[:, size // 2, size // 2], expected, atol=0.02):
         raise InputError("its image processor does more than resize, crop and normalise.")
-    interpolation = Image.Resampling(processor.resample).name.lower()
-    crop = round(size / resized, 6)
-    return Preprocessing(size=size, crop=crop, squash=squash, interpolation=interpolation, mean=mean, std=std)
+    return found
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from metarank_core.features.device import device_name, working_device
 from metarank_core.features.extractor import Extractor
 from metarank_core.finetune.sweep import LearningRateSweep
 from metarank_core.finetune.trainer import Trainer
+from metarank_core.jobs.evaluate import load
 from metarank_core.jobs.train.entry import train
-from metarank_core.jobs.train.model import load
 from tests.finetune.parts import colour_model, data_of, swept, trainer_of, training, untrained, weights_of
 
 pytestmark = pytest.mark.gpu

@@ -15,6 +15,7 @@ from metarank_core.jobs.history.status import status
 from metarank_core.jobs.recommend import wording
 from metarank_core.jobs.recommend.scoring import Scorer
 from metarank_core.metadb.snapshots import current_snapshot
+from metarank_core.metrics import score_parts
 from metarank_core.settings import load_settings
 from metarank_core.zoo.catalogue import prior
 from metarank_core.zoo.resolve import default_zoo, resolve_models
@@ -47,6 +48,18 @@ def test_an_answer_has_intervals_chances_and_the_papers_metric(shapes):
     assert (result.method, result.recipe, result.failed) == ("fused", "default", [])
     assert result.metarank.metric == result.metarank.metrics[0]
     assert len(result.metarank.evidence) == 22
+    assert result.metarank.approximate and "approximation" in result.metarank.reason
+
+
+@pytest.mark.parametrize("method", ["metarank", "logme"])
+def test_a_metric_that_gives_the_order_is_computed_at_each_models_own_resolution(shapes, method, store):
+    spec = default_zoo()["resnet18.a1_in1k"]
+    result = recommend(shapes, [spec, SMALL.split(",")[0]], method=method, store=store.url, precision="float32")
+    metric = result.metarank.metric if method == "metarank" else method
+    found = extract_features(shapes, [spec], precision="float32")
+    expected = score_parts(found.features[spec.name], found.labels, found.logits[spec.name], [metric])[metric]
+    assert not result.metarank.approximate
+    assert {model.name: model.score for model in result.models}[spec.name] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("method", ["metarank", "static", "logme"])

@@ -2,10 +2,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.jobs.train.prospects import Prospects
 from metarank_core.jobs.train.search import Search, should_replace
+from metarank_core.jobs.train.trials import Candidate
 from metarank_core.jobs.train.tuning import Timetable
 from metarank_core.zoo.resolve import resolve_models
 
@@ -72,18 +75,21 @@ def verdicts(pictures, wrong):
     return Evaluation.of(logits, np.zeros(pictures, dtype=int))
 
 
-@pytest.mark.parametrize(
-    ("pictures", "wrong", "expected_lead", "is_replaced"),
-    [
-        (40, range(3, 7), 12, True),
-        (40, range(3, 7), 0, False),
-        (40, range(3, 20), 12, False),
-        (1000, range(3, 30), 12, False),
-        (40, range(1), -1, True),
-    ],
-)
-def test_few_validation_pictures_overrule_an_expected_gain_only_when_they_are_clear(
-    pictures, wrong, expected_lead, is_replaced
-):
-    best = SimpleNamespace(validation=verdicts(pictures, range(3)))
-    assert should_replace(verdicts(pictures, wrong), best, expected_lead, "accuracy") == is_replaced
+def candidate(images, wrong):
+    """It is right on all of `images` but those in `wrong`."""
+    images = list(images)
+    rows = [row for row, image in enumerate(images) if image in wrong]
+    return Candidate(None, None, verdicts(len(images), rows), images)
+
+
+@given(st.sets(st.integers(0, 9)), st.sets(st.integers(0, 9)), st.permutations(range(10)))
+def test_a_model_never_replaces_one_that_did_better_on_the_same_images(ours, theirs, order):
+    is_replaced = should_replace(candidate(order, ours), candidate(range(10), theirs), "accuracy")
+    assert is_replaced == (len(ours) < len(theirs))
+
+
+def test_images_that_only_one_model_saw_are_no_evidence():
+    frozen = candidate(range(10), wrong={0, 1})
+    assert not should_replace(candidate(range(100), wrong={0, 1, 2}), frozen, "accuracy")
+    assert not should_replace(candidate(range(10, 100), wrong=()), frozen, "accuracy")
+    assert should_replace(candidate(range(100), wrong=range(10, 100)), frozen, "accuracy")

@@ -1,4 +1,5 @@
 import csv
+import errno
 import json
 import shutil
 import subprocess
@@ -16,10 +17,10 @@ from metarank_core import InputError
 from metarank_core.datasets import Dataset
 from metarank_core.features.extractor import Extractor
 from metarank_core.finetune.timed import TimedRun
-from metarank_core.jobs.train import folder, reading, search, tuning
+from metarank_core.jobs.evaluate import load
+from metarank_core.jobs.train import reading, search, tuning
 from metarank_core.jobs.train.entry import train
 from metarank_core.jobs.train.frozen import FrozenModel
-from metarank_core.jobs.train.model import load
 from metarank_core.zoo.resolve import resolve_models
 from tests.finetune.parts import Colours, colour_model, untrained
 from tests.support import write_shapes
@@ -141,15 +142,6 @@ def test_bad_input_is_refused_before_any_work(arguments, message, shapes, tmp_pa
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "taken"]
 
 
-def test_two_runs_on_datasets_of_one_name_get_their_own_folders(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with folder.claimed(None, "photos-model") as first, folder.claimed(None, "photos-model") as second:
-        assert (first.name, second.name) == ("photos-model", "photos-model-2")
-        with pytest.raises(InputError, match="not an empty folder"), folder.claimed(first, ""):
-            pass
-    assert not any(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, RuntimeError])
 def test_the_frozen_model_outlives_whatever_stops_the_fine_tuning(fault, shapes, tmp_path, monkeypatch):
     def stop(*arguments):
@@ -164,6 +156,35 @@ def test_the_frozen_model_outlives_whatever_stops_the_fine_tuning(fault, shapes,
     else:
         assert (result.kind, result.trials[-1].note) == ("frozen", "It failed: RuntimeError")
     assert len(load(tmp_path).predict(shapes / "test")) == 18
+
+
+def test_a_fine_tuning_that_promised_much_and_did_worse_does_not_ship(tmp_path, tiny_zoo, monkeypatch):
+    def forget(run, *arguments):
+        learn(run, *arguments)
+        for weights in run.trainer.network.parameters():
+            weights.data.mul_(1e-3)
+
+    learn = TimedRun.learn
+    monkeypatch.setattr(TimedRun, "learn", forget)
+    monkeypatch.setattr(tuning, "MAX_EPOCHS", 1)
+    monkeypatch.setattr(tuning, "REFITTING_SHARE", 0)
+    monkeypatch.setattr(FrozenModel, "headroom", lambda model: 40)
+    data = write_shapes(tmp_path / "data", train=16)
+    result = train(data, resolve_models(tiny_zoo)[1:], output=tmp_path / "model", **QUICK)
+    frozen, tuned = result.trials
+    assert tuned.validation < frozen.validation
+    assert (result.kind, load(tmp_path / "model").record.kind) == ("frozen", "frozen")
+
+
+def test_training_goes_on_when_the_disk_of_the_store_is_full(shapes, tiny_zoo, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("metarank_core.metadb.store._fill", refuse)
+    monkeypatch.setattr(FrozenModel, "headroom", lambda model: 0)
+    result = train(shapes, tiny_zoo, output=tmp_path / "model", store=str(tmp_path / "store"), budget=600)
+    assert result.accuracy > result.baseline
+    assert not any("space" in note for note in result.notes)
 
 
 def test_the_budget_holds_on_a_slow_machine_with_too_many_pictures(tmp_path, monkeypatch):
@@ -214,7 +235,9 @@ def test_small_data_without_splits_is_used_whole_and_a_plain_module_loads_again(
         load(output)
     model = load(output, module=Colours(3, 8))
     assert len(model.classifier.anchors) == 36
-    assert "flatters" in model.evaluate(data).notes[0]
+    assert 0 < result.linear_head_accuracy < 60
+    with pytest.raises(InputError, match="trained on all 36"):
+        model.evaluate(data)
 
 
 def test_a_balanced_objective_finds_the_rare_class(tmp_path):

@@ -19,11 +19,15 @@ def tiny_transformer(kind, folder):
         ),
         "vit": lambda: library.ViTForImageClassification(library.ViTConfig(**SMALL, **PICTURES, num_labels=5)),
         "dinov2": lambda: library.Dinov2Model(library.Dinov2Config(**SMALL, **PICTURES)),
+        "registers": lambda: library.Dinov2WithRegistersModel(library.Dinov2WithRegistersConfig(**SMALL, **PICTURES)),
+        "grey": lambda: library.ViTForImageClassification(library.ViTConfig(**SMALL, **PICTURES, num_channels=1)),
         "clip": lambda: library.CLIPModel(library.CLIPConfig(**towers)),
         "siglip": lambda: library.SiglipModel(library.SiglipConfig(**towers)),
     }[kind]()
     model.save_pretrained(folder)
     processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 64, "width": 64}}
+    if kind == "grey":
+        processor |= {"image_mean": [0.4], "image_std": [0.3]}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
 

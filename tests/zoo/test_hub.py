@@ -150,3 +150,14 @@ def test_dinov2_gives_the_same_features_in_both_libraries():
     for one, other in zip((theirs.features, *theirs.depths), (timms.features, *timms.depths), strict=True):
         assert torch.cosine_similarity(one.flatten(1), other.flatten(1)).min() > 0.99
     assert torch.cosine_similarity(*theirs.features, dim=0) < 0.99
+
+
+@pytest.mark.slow
+def test_a_transformers_model_that_was_cached_without_its_card_works_offline(hub, tmp_path, monkeypatch):
+    files = files_of(tiny_transformer("vit", tmp_path / "vit"))
+    hub.repositories["lab/vit"] = files | {"README.md": b"A card."}
+    for name in files:
+        hf_hub_download("lab/vit", name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (spec,) = resolve_models("lab/vit")
+    assert load_backbone(spec).embed(torch.zeros(1, 3, 64, 64)).features.shape == (1, 16)

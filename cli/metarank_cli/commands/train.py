@@ -1,12 +1,11 @@
 """Commands that train a model and use it."""
 
-import csv
 import shlex
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +18,8 @@ from metarank_core.errors import InputError, listed
 
 if TYPE_CHECKING:
     from metarank_core.datasets import ReadOptions, Skipped
-    from metarank_core.jobs.train.result import Prediction, TrainResult
+    from metarank_core.jobs.train.result import TrainResult
+    from metarank_core.model.results import Prediction
     from metarank_core.settings import Settings
 
 # A budget covers the whole command.
@@ -79,34 +79,42 @@ def predict(
     table: Annotated[
         Path | None, typer.Option("--csv", metavar="FILE", dir_okay=False, help="Write the predictions to a table.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace that table even if it holds your work.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Classify pictures with a trained model."""
-    from metarank_core.files import atomic_write
-    from metarank_core.jobs.recommend.result import SkippedFile
-    from metarank_core.jobs.train.model import load
+    from metarank_cli import prediction_table
+    from metarank_core.model.predictor import Predictor
     from metarank_core.progress import silent
+    from metarank_core.results import SkippedFile
 
-    header, counts = ["path", "label", "confidence"], Counter[str]()
-    _check_table(table, header)
+    if table and not overwrite:
+        prediction_table.check_replaceable(table)
+    counts = Counter[str]()
     predictions: list[Prediction] = []
     skipped: list[Skipped] = []
-    with ExitStack() as stack:
-        found = load(model).stream(paths, stack.enter_context(progress_bars()) if table or as_json else silent)
-        if table:
-            partial = stack.enter_context(atomic_write(table))
-            writer = csv.DictWriter(stack.enter_context(partial.open("w", encoding="utf-8", newline="")), header)
-            writer.writeheader()
-        for prediction in _readable(found, skipped):
-            counts[prediction.label] += 1
-            if table:
-                writer.writerow(prediction.model_dump())
-            if as_json:
-                predictions.append(prediction)
-            elif not table:
-                say(f"{prediction.path}: {prediction.label} ({prediction.confidence:.0%})", wrap=False)
+
+    def classify() -> "Iterator[Prediction]":
+        with progress_bars() if table or as_json else nullcontext(silent) as progress:
+            for each in Predictor(model).stream(paths, progress):
+                if isinstance(each, tuple):
+                    skipped.append(each)
+                    continue
+                counts[each.label] += 1
+                if as_json:
+                    predictions.append(each)
+                yield each
         if not counts:
-            raise InputError(f"No picture could be read. For example, {skipped[-1].path!r}: {skipped[-1].reason}.")
+            raise InputError(f"No image could be read. For example, {skipped[-1].path!r}: {skipped[-1].reason}.")
+
+    if table:
+        prediction_table.write(table, classify())
+    else:
+        for prediction in classify():
+            if not as_json:
+                say(f"{prediction.path}: {prediction.label} ({prediction.confidence:.0%})", wrap=False)
     if as_json:
         print_json({"predictions": predictions, "skipped": [SkippedFile(**each._asdict()) for each in skipped]})
         return
@@ -121,8 +129,8 @@ def predict(
 def evaluate(
     settings: "Settings", reading: "ReadOptions", model: Folder, data: options.Data, as_json: options.Json = False
 ) -> None:
-    """Judge a trained model on labelled pictures."""
-    from metarank_core.jobs.train.model import load
+    """Evaluate a trained model on labelled images that it was not trained on."""
+    from metarank_core.jobs.evaluate import load
 
     with progress_bars() as progress:
         found = load(model).evaluate(data, reading, progress, store=settings.store)
@@ -156,7 +164,7 @@ def _show(result: "TrainResult", usage: str) -> None:
     for note in result.notes[:MAX_NOTES]:
         say(f"! {note}", "yellow")
     if len(result.notes) > MAX_NOTES:
-        say(f"! The folder's README.md has {len(result.notes) - MAX_NOTES} more notes.", "yellow")
+        say(f"! The folder's result.json has {len(result.notes) - MAX_NOTES} more notes.", "yellow")
     say()
     print_table(*result.table())
     say(
@@ -164,20 +172,9 @@ def _show(result: "TrainResult", usage: str) -> None:
         + (f" The export is {result.onnx}." if result.onnx else ""),
         "dim",
     )
+    if result.linear_head_accuracy is not None:
+        say(
+            f"Loaded in timm or Transformers, it has a linear head that scores {result.linear_head_accuracy:.1f}%.",
+            "dim",
+        )
     say(f"Use the model: {usage}", "cyan", wrap=False)
-
-
-def _readable(found: "Iterator[Prediction | Skipped]", skipped: "list[Skipped]") -> "Iterator[Prediction]":
-    for each in found:
-        if isinstance(each, tuple):
-            skipped.append(each)
-        else:
-            yield each
-
-
-def _check_table(path: Path | None, header: list[str]) -> None:
-    """Only earlier predictions are ever replaced, so that a slip cannot cost a table of labels."""
-    if path and path.exists():
-        with path.open("rb") as file:
-            if file.readline(100).strip() not in (b"", ",".join(header).encode()):
-                raise InputError(f"{path} exists and is not a table of predictions. Give --csv another name.")

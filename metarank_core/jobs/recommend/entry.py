@@ -109,14 +109,14 @@ def answer(
     return result.model_copy(update={"snapshot": snapshot.number})
 
 
-def open_data(store: Store, data: Any, options: ReadOptions | None = None) -> Dataset:
+def open_data(store: Store, data: Any, options: ReadOptions | None = None, classes: Sequence[str] = ()) -> Dataset:
     """What `open_dataset` takes or, where there is no such path, the name of a registered dataset."""
     is_name = isinstance(data, str | Path) and "://" not in str(data) and not os.path.lexists(Path(data).expanduser())
     if is_name and (entry := current_snapshot(store).catalogue.find(str(data))):
         from metarank_core.jobs.history.register import open_registered
 
         return open_registered(store, entry)
-    return open_dataset(data, options or ReadOptions())
+    return open_dataset(data, options or ReadOptions(), classes)
 
 
 def revision_on_disk(spec: ModelSpec) -> str | None:

@@ -2,25 +2,19 @@
 
 import html
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, computed_field
+from pydantic import computed_field
 
 from metarank_core.jobs.recommend import wording
 from metarank_core.jobs.recommend.request import Limits
 from metarank_core.recipe import Objective, View
+from metarank_core.results import Part, PathText, SkippedFile
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from metarank_core.datasets.health import Inspection
-
-# A file's name need not be valid Unicode, but JSON must be.
-PathText = Annotated[str, BeforeValidator(lambda path: path.encode(errors="backslashreplace").decode())]
-
-
-class Part(BaseModel):
-    model_config = ConfigDict(frozen=True)
 
 
 class RankedModel(Part):
@@ -100,11 +94,6 @@ class MetricChoice(Part):
 
 class Failure(Part):
     name: str
-    reason: str
-
-
-class SkippedFile(Part):
-    path: PathText
     reason: str
 
 

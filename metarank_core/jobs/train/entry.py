@@ -15,10 +15,11 @@ from metarank_core.errors import InputError, cause_of, explain_invalid
 from metarank_core.files import slug
 from metarank_core.jobs.recommend.entry import open_data
 from metarank_core.jobs.recommend.request import Limits
-from metarank_core.jobs.train import folder
+from metarank_core.jobs.train.card import write_result
 from metarank_core.jobs.train.clock import Clock
 from metarank_core.jobs.train.result import TrainResult
 from metarank_core.metadb.store import Store
+from metarank_core.model import folder
 from metarank_core.progress import Progress, silent
 from metarank_core.recipe import View
 from metarank_core.settings import Settings, load_settings
@@ -73,7 +74,7 @@ def train(
     except ValidationError as error:
         raise explain_invalid(error, "The limits") from error
     if onnx:
-        from metarank_core.jobs.train.export import check_installed
+        from metarank_core.model.export import check_installed
 
         check_installed()
     chosen = load_settings(**settings)
@@ -122,7 +123,7 @@ def _train(
         splits = training_splits(subset, progress=partial(progress, "Reading pictures"))
         learnt = reading.Subset(copies, {"train": [*splits.train, *splits.validation]})
         view = _view(store, learnt, settings, clock, pilot.seconds + speed.picture / 4)
-        trials = Trials(TrainingData(subset, splits, view, device), output, side, settings, progress)
+        trials = Trials(TrainingData(subset, splits, view, device), output, copies, settings, progress)
 
         ranked = favourites.best(first, trials)[:MAX_MODELS]
         affordable = max(
@@ -145,14 +146,14 @@ def _train(
             dataset.splits.keys() == {"train"} and subset.picture_count == dataset.picture_count <= MAX_USED_WHOLE
         )
         whole = trials.use_whole(clock.deadline) if is_small else None
-        judged, found = whole or trials.test(reading.shuffled(splits.test), clock.deadline + OVERTIME * clock.budget)
+        tested_model = whole or trials.test(reading.shuffled(splits.test), clock.deadline + OVERTIME * clock.budget)
         split_notes = [note for note in splits.notes if not (whole and note.startswith("Held out"))]
-        notes = [*reading.subset_notes(dataset, subset), *split_notes, *dataset.warnings, *favourites.notes]
-        result = trials.conclude(judged, found, clock.spent, notes)
+        notes = [*split_notes, *dataset.warnings, *favourites.notes]
+        result = trials.conclude(tested_model, clock.spent, reading.subset_notes(dataset, subset), notes)
     if onnx:
         progress("Exporting", 0, 1)
         result = result.model_copy(update=_exported(trials, pilot.images, result) | {"seconds": round(clock.spent, 1)})
-        folder.write_result(output, result)
+        write_result(output, result)
     return result
 
 
@@ -176,7 +177,7 @@ def _view(store: Store, dataset: Dataset, settings: Settings, clock: Clock, seco
 
 
 def _exported(trials: "Trials", images: Sequence[Any], result: TrainResult) -> dict[str, Any]:
-    from metarank_core.jobs.train.export import export_onnx
+    from metarank_core.model.export import export_onnx
 
     path = trials.output / folder.ONNX_FILE
     try:

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save
 
 from metarank_core.datasets import Dataset, Picture
 from metarank_core.datasets.reading import reader_threads
-from metarank_core.features.extractor import Extractor
+from metarank_core.features.extractor import Extractor, chunk_size
 from metarank_core.features.outputs import Outputs
 from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.finetune.heads import FINAL_FIT, Fit, LinearHead, fit_head, set_head
@@ -19,21 +18,15 @@ from metarank_core.finetune.trainer import UNUSED_LOGIT
 from metarank_core.metrics.arrays import Floats, Indices
 from metarank_core.metrics.classifier import Array, Classifier, fit_classifier, views_of
 from metarank_core.metrics.objectives import prior_logits
+from metarank_core.model.weights import save_classifier
 from metarank_core.recipe import Objective
 from metarank_core.zoo.loading import load_backbone
 from metarank_core.zoo.spec import ModelSpec
 
-CLASSIFIER_FILE = "classifier.safetensors"
 # The classifier takes time cubic in its rows.
 MAX_ROWS = 3000
 MIN_ROWS = 32
-# Pictures go through a network in chunks that take about this long, between which the clock is read.
-CHUNK_SECONDS = 1.5
-MIN_CHUNK, MAX_CHUNK = 16, 512
-
-
-def chunk_size(seconds_per_picture: float) -> int:
-    return MIN_CHUNK * min(max(int(CHUNK_SECONDS / seconds_per_picture / MIN_CHUNK), 1), MAX_CHUNK // MIN_CHUNK)
+HEAD_FOLDS = 5
 
 
 class Extraction:
@@ -149,23 +142,21 @@ class FrozenModel:
         own = self.rows
         return fit_head(own.views[0][rows], own.labels[rows], len(own.sizes), own.objective, fit)
 
+    def head_out_of_fold(self) -> Evaluation:
+        """Of `head`, by cross-validation over the groups."""
+        rows = self.rows
+        folds = np.unique(rows.groups, return_inverse=True)[1] % HEAD_FOLDS
+        logits = np.zeros((len(folds), len(rows.sizes)))
+        for fold in np.unique(folds):
+            head = self.head(folds != fold)
+            logits[folds == fold] = rows.views[0][folds == fold] @ head.weight.T + head.bias
+        return Evaluation.of(logits, rows.labels)
+
     def save(self, folder: Path, classes: Sequence[str]) -> None:
-        backbone, classifier = load_backbone(self.spec), self.classifier
+        backbone = load_backbone(self.spec)
         set_head(backbone.new_head(len(classes)), self.head())
         backbone.save(folder, classes, self.spec.preprocessing)
-        arrays = {name: getattr(classifier, name) for name in ("views", "anchors", "weights", "bias")}
-        for name in ("means", "deviations"):
-            arrays |= {f"{name}.{number}": array for number, array in enumerate(getattr(classifier, name))}
-        (folder / CLASSIFIER_FILE).write_bytes(
-            save({name: np.require(each, None, "C") for name, each in arrays.items()})
-        )
-
-
-def load_classifier(folder: Path) -> Classifier:
-    arrays = load_file(folder / CLASSIFIER_FILE)
-    views = tuple(arrays["views"].tolist())
-    means, deviations = (tuple(arrays[f"{name}.{n}"] for n in range(len(views))) for name in ("means", "deviations"))
-    return Classifier(views, means, deviations, arrays["anchors"], arrays["weights"], arrays["bias"])
+        save_classifier(folder, self.classifier)
 
 
 def views_in(outputs: Outputs) -> list[Array]:

@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,11 @@ from PIL import Image
 from metarank_core.datasets import Dataset, Picture, Skipped
 from metarank_core.datasets.copies import CopyIndex
 from metarank_core.datasets.dataset import Entry, Listing, Source
-from metarank_core.datasets.decoding import IntensityScale
+from metarank_core.datasets.decoding import IntensityScale, decode_fully
 from metarank_core.datasets.reading import check_unreadable_share, load, reader_threads
 from metarank_core.datasets.sampling import sample_order
 from metarank_core.errors import InputError
+from metarank_core.keys import digest
 
 PILOT_PICTURES = 32
 # Looking for copies among many pictures costs more than it does among the pilot's.
@@ -44,7 +46,10 @@ class ShrunkCopies(Source):
 
     def __init__(self, dataset: Dataset, side: int) -> None:
         self.dataset, self.side = dataset, side
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        # Of the files that were shrunk, by path.
+        self.original_digests: dict[str, str] = {}
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._lock = threading.Lock()
         self._spans: dict[str, tuple[int, int]] = {}
 
     def read(self, file: Entry | Picture, start: int = 0, end: int | None = None) -> bytes:
@@ -56,10 +61,14 @@ class ShrunkCopies(Source):
                 self._file.seek(span[0])
                 return self._file.read(span[1])[start:end]
         copy = io.BytesIO()
-        self.dataset.decode(file, self.side).save(copy, "PPM")
-        with self._lock:
-            if (place := self._file.seek(0, io.SEEK_END)) < MAX_COPIES_BYTES:
-                self._spans[file.path] = place, self._file.write(copy.getbuffer())
+        original = self.dataset.read(file)
+        self.original_digests[file.path] = digest(original)
+        decode_fully(original, self.side, lambda: self.dataset.scale).image.save(copy, "PPM")
+        # On a full disk, the image is decoded again the next time.
+        with self._lock, suppress(OSError):
+            place = self._file.seek(0, io.SEEK_END)
+            if place < MAX_COPIES_BYTES and self._file.write(copy.getbuffer()) == copy.tell():
+                self._spans[file.path] = place, copy.tell()
         return copy.getvalue()[start:end]
 
     def size(self, picture: Picture) -> int:

@@ -1,95 +1,14 @@
-"""What training and judging give, as Python returns it and `--json` prints it. Accuracies are in percent."""
+"""What training gives, as Python returns it and `--json` prints it. Accuracies are in percent."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import numpy as np
 from pydantic import Field
 
-from metarank_core.finetune.evaluation import Evaluation
-from metarank_core.jobs.recommend.result import Part, PathText, SkippedFile
 from metarank_core.jobs.recommend.wording import OBJECTIVES
+from metarank_core.model.record import KINDS, Kind
+from metarank_core.model.results import Judgement
 from metarank_core.recipe import Objective
-from metarank_core.zoo.spec import Preprocessing
-
-MAX_MISTAKES = 24
-
-Kind = Literal["frozen", "finetuned"]
-KINDS = {"frozen": "frozen", "finetuned": "fine-tuned"}
-
-
-class Prediction(Part):
-    path: PathText
-    label: str
-    confidence: float
-
-
-class Mistake(Prediction):
-    truth: str
-
-
-class ClassFigures(Part):
-    pictures: int
-    # None for a class without pictures, and for one that was never predicted.
-    recall: float | None
-    precision: float | None
-
-
-class Judgement(Part):
-    accuracy: float
-    balanced_accuracy: float
-    macro_f1: float
-    pictures: int
-    classes: list[str]
-    # A row for each true class and a column for each predicted one, in the order of `classes`.
-    confusion: list[list[int]]
-    per_class: dict[str, ClassFigures]
-    # The most confident first.
-    mistakes: list[Mistake]
-    skipped: list[SkippedFile] = []
-    notes: list[str] = []
-
-    @classmethod
-    def of(cls, found: Evaluation, paths: Sequence[str], classes: Sequence[str], **rest: Any) -> Self:
-        confusion = np.zeros((len(classes), len(classes)), dtype=int)
-        np.add.at(confusion, (found.labels, found.predictions), 1)
-        wrong = np.flatnonzero(found.labels != found.predictions)
-
-        def percent(part: int, whole: int) -> float | None:
-            return round(100 * part / whole, 2) if whole else None
-
-        counts = zip(classes, confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0), strict=True)
-        return cls(
-            accuracy=round(found.value("accuracy"), 2),
-            balanced_accuracy=round(found.value("balanced_accuracy"), 2),
-            macro_f1=round(found.value("macro_f1"), 2),
-            pictures=len(found),
-            classes=list(classes),
-            confusion=confusion.tolist(),
-            per_class={
-                name: ClassFigures(pictures=true, recall=percent(hits, true), precision=percent(hits, predicted))
-                for name, hits, true, predicted in counts
-            },
-            mistakes=[
-                Mistake(
-                    path=paths[row],
-                    truth=classes[found.labels[row]],
-                    label=classes[found.predictions[row]],
-                    confidence=round(found.confidences[row], 4),
-                )
-                for row in wrong[np.argsort(-found.confidences[wrong])][:MAX_MISTAKES]
-            ],
-            **rest,
-        )
-
-    def confusions(self) -> list[tuple[str, str, int]]:
-        """The true class, the predicted one and the count, commonest first."""
-        counts = np.array(self.confusion)
-        np.fill_diagonal(counts, 0)
-        found = [
-            (self.classes[row], self.classes[column], int(counts[row, column])) for row, column in np.argwhere(counts)
-        ]
-        return sorted(found, key=lambda each: -each[2])
+from metarank_core.results import Part, PathText, SkippedFile
 
 
 class Trial(Part):
@@ -108,27 +27,6 @@ class Trial(Part):
     note: str = ""
 
 
-class ModelRecord(Part):
-    """What a folder's `metarank.json` says of the model in it."""
-
-    format: Literal[1] = 1
-    model: str
-    source: str
-    licence: str
-    kind: Kind
-    classes: list[str]
-    preprocessing: Preprocessing
-    # Larger pictures are first shrunk to this shorter side.
-    decoding_side: int
-    # The stored values that are black and white, in pictures of more than 8 bits.
-    scale: tuple[float, float] | None
-    # Whether it is a torch module of the user's, whose code the folder does not hold.
-    needs_module: bool
-    objective: Objective
-    recipe: dict[str, Any]
-    version: str
-
-
 class TrainResult(Part):
     dataset: str
     model: str
@@ -143,6 +41,8 @@ class TrainResult(Part):
     # "test" for pictures that no choice depended on, or "out of fold" for a small dataset that was used whole.
     judged_on: Literal["test", "out of fold"]
     judged_pictures: int
+    # For a frozen model: the same metric under the linear head with which timm or Transformers load it.
+    linear_head_accuracy: float | None = None
     output: PathText
     onnx: PathText | None = None
     trials: list[Trial]
@@ -150,6 +50,8 @@ class TrainResult(Part):
     seconds: float
     skipped: list[SkippedFile]
     notes: list[str]
+    # The notes that qualify the model, and name no file.
+    caveats: list[str] = Field(exclude=True, repr=False)
     judgement: Judgement = Field(exclude=True, repr=False)
 
     @property

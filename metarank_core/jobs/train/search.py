@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass
 
 from metarank_core.errors import cause_of
-from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.jobs.train.clock import Clock
 from metarank_core.jobs.train.favourites import Favourites, Speed
 from metarank_core.jobs.train.frozen import MAX_ROWS, MIN_ROWS, Extraction, FrozenModel
@@ -109,7 +108,7 @@ class Search:
         elif best.frozen:
             is_better = frozen.out_of_fold.smooth_value(objective) > best.frozen.out_of_fold.smooth_value(objective)
         else:
-            is_better = should_replace(candidate.validation, best, 0, objective)
+            is_better = should_replace(candidate, best, objective)
         if is_better:
             trials.keep(candidate, frozen.save)
             self._to_beat = frozen.value
@@ -153,8 +152,8 @@ class Search:
         assert best
         try:
             candidate, model = fine_tune(trials, option, self._timetable(spec))
-            trial, lead = candidate.trial, expected - self._to_beat - MIN_HEADROOM if best.frozen else 0
-            if should_replace(candidate.validation, best, lead, trials.settings.objective):
+            trial = candidate.trial
+            if should_replace(candidate, best, trials.settings.objective):
                 trials.keep(candidate, model.save)
                 self._to_beat = expected
             else:
@@ -166,10 +165,7 @@ class Search:
         trials.tried.append(trial)
 
 
-def should_replace(found: Evaluation | None, best: Candidate, expected: float, objective: Objective) -> bool:
-    """Weighs the lead on the validation pictures, which may be few, with the lead in points that was expected."""
-    if found is None or found.diverged or best.validation is None:
-        return False
-    lead, error = found.lead_over(best.validation, objective)
-    doubt = 1.5 + abs(expected) / 2
-    return lead * doubt**2 + expected * max(error, 50 / len(found)) ** 2 > 0
+def should_replace(candidate: Candidate, best: Candidate, objective: Objective) -> bool:
+    """Only on evidence from the same validation images. The probabilities settle a tie."""
+    paired = candidate.paired_with(best)
+    return paired is not None and paired[0].sort_key(objective) > paired[1].sort_key(objective)

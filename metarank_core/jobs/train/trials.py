@@ -4,29 +4,34 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
-from metarank_core.datasets import Picture
+from metarank_core.datasets import SPLITS, Picture
 from metarank_core.features.device import device_name
 from metarank_core.features.extractor import Extractor
 from metarank_core.finetune.data import TrainingData
 from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.finetune.pictures import labels_of
-from metarank_core.jobs.recommend.result import SkippedFile
-from metarank_core.jobs.train import folder
+from metarank_core.jobs.train.card import write_result
 from metarank_core.jobs.train.frozen import Extraction, FrozenModel, Rows, views_in
-from metarank_core.jobs.train.model import TrainedModel, load
-from metarank_core.jobs.train.reading import stratified
-from metarank_core.jobs.train.result import Judgement, ModelRecord, TrainResult, Trial
+from metarank_core.jobs.train.reading import ShrunkCopies, stratified
+from metarank_core.jobs.train.result import TrainResult, Trial
 from metarank_core.metrics.arrays import Floats
 from metarank_core.metrics.classifier import Array
 from metarank_core.metrics.objectives import guessing_value, interval
+from metarank_core.model.folder import replace_model
+from metarank_core.model.predictor import Predictor, Tested
+from metarank_core.model.record import ModelRecord
+from metarank_core.model.results import Judgement
+from metarank_core.model.splits import SplitRow, outline_text, write_splits
 from metarank_core.progress import Progress
+from metarank_core.results import SkippedFile
 from metarank_core.settings import Settings
+from metarank_core.spreadsheets import write_csv
 from metarank_core.version import __version__
-from metarank_core.zoo.modules import PlainNetwork
 from metarank_core.zoo.spec import ModelSpec
 
 
@@ -34,18 +39,29 @@ from metarank_core.zoo.spec import ModelSpec
 class Candidate:
     spec: ModelSpec
     trial: Trial
-    # On the first of the validation pictures. None if there are none.
+    # On the first of the `validated` images. None if there are none.
     validation: Evaluation | None
+    validated: Sequence[Picture]
     frozen: FrozenModel | None = None
+
+    def paired_with(self, other: "Candidate") -> tuple[Evaluation, Evaluation] | None:
+        """Both evaluations, on the validation images that both models saw. None if there are none."""
+        if not (self.validation and other.validation):
+            return None
+        theirs = {picture: row for row, picture in enumerate(other.validated[: len(other.validation)])}
+        ours = [row for row, picture in enumerate(self.validated[: len(self.validation)]) if picture in theirs]
+        if not ours:
+            return None
+        return self.validation[np.array(ours)], other.validation[
+            np.array([theirs[self.validated[row]] for row in ours])
+        ]
 
 
 @dataclass
 class Trials:
-    """`side` is the shorter side to which pictures are decoded."""
-
     data: TrainingData
     output: Path
-    side: int
+    copies: ShrunkCopies
     settings: Settings
     progress: Progress
     tried: list[Trial] = field(default_factory=list)
@@ -68,7 +84,7 @@ class Trials:
 
     def extraction(self, spec: ModelSpec, pictures: Sequence[Picture] | None = None) -> Extraction:
         extractor = Extractor(spec, self.settings.precision, self.settings.device)
-        return Extraction(extractor, self.data.dataset, pictures or self.pictures, self.side)
+        return Extraction(extractor, self.data.dataset, pictures or self.pictures, self.copies.side)
 
     def rows(self, extraction: Extraction) -> Rows:
         pictures, splits = extraction.pictures[: extraction.count], self.data.splits
@@ -92,17 +108,17 @@ class Trials:
             recipe={"classifier": "kernel ridge regression", "views": frozen.classifier.views},
             note=f"{self.figure(frozen.out_of_fold):.1f}% out of fold.",
         )
-        return Candidate(spec, trial, validation, frozen)
+        validated = list(compress(self.pictures, self.held_out))
+        return Candidate(spec, trial, validation, validated, frozen)
 
     def figure(self, found: Evaluation | None) -> float | None:
         return None if found is None or found.diverged else round(found.value(self.settings.objective), 2)
 
-    def keep(self, candidate: Candidate, save: Callable[[Path, Sequence[str]], None]) -> None:
-        """Make it the model in the folder."""
+    def keep(
+        self, candidate: Candidate, save: Callable[[Path, Sequence[str]], None], *, is_whole: bool = False
+    ) -> None:
+        """Make it the model in the folder. With `is_whole`, it has learnt from the test images too."""
         spec, splits = candidate.spec, self.data.splits
-        if self.best is None:
-            parts = {"train": splits.train, "validation": splits.validation, "test": splits.test}
-            self._write_splits({picture: split for split, pictures in parts.items() for picture in pictures})
         record = ModelRecord(
             model=spec.name,
             source=spec.source,
@@ -110,26 +126,30 @@ class Trials:
             kind=candidate.trial.kind,
             classes=list(splits.classes),
             preprocessing=spec.preprocessing,
-            decoding_side=self.side,
+            decoding_side=self.copies.side,
             scale=self.data.dataset.scale,
-            needs_module=isinstance(spec.module, PlainNetwork),
             objective=self.settings.objective,
             recipe=candidate.trial.recipe,
             version=__version__,
         )
-        folder.replace_model(self.output, record, lambda staging: save(staging, splits.classes))
+
+        def write(staging: Path) -> None:
+            save(staging, splits.classes)
+            write_splits(staging, (row._replace(split="train") if is_whole else row for row in self._split_rows))
+
+        replace_model(self.output, record, write)
         self.best = candidate
 
-    def saved_model(self) -> TrainedModel:
+    def saved_model(self) -> Predictor:
         assert self.best
         settings = self.settings
-        return load(self.output, module=self.best.spec.module, device=settings.device, precision=settings.precision)
+        return Predictor(self.output, self.best.spec.module, settings.device, settings.precision)
 
-    def test(self, pictures: Sequence[Picture], deadline: float) -> tuple[list[Picture], Evaluation]:
+    def test(self, pictures: Sequence[Picture], deadline: float) -> Tested:
         """The model as a user will load it."""
-        return self.saved_model().judge(self.data.dataset, pictures, deadline, self.progress)[:2]
+        return self.saved_model().judge(self.data.dataset, pictures, deadline, self.progress)
 
-    def use_whole(self, deadline: float) -> tuple[list[Picture], Evaluation] | None:
+    def use_whole(self, deadline: float) -> Tested | None:
         """Fit the best model, if it is frozen, to the test pictures too, and judge every picture out of fold."""
         assert self.best
         frozen, test = self.best.frozen, self.data.splits.test
@@ -139,30 +159,34 @@ class Trials:
         extraction.extend(len(test), deadline, partial(self.progress, "Testing"))
         pictures = [*self.pictures[: len(frozen.rows.labels)], *test[: extraction.count]]
         whole = FrozenModel.fit(frozen.spec, frozen.rows + self.rows(extraction), frozen.classifier.views)
-        self.keep(self.best, whole.save)
-        self._write_splits(dict.fromkeys(pictures, "train"))
-        return pictures, whole.out_of_fold
+        self.keep(self.best, whole.save, is_whole=True)
+        return Tested(pictures, whole.out_of_fold, linear_head=whole.head_out_of_fold())
 
-    def conclude(self, judged: Sequence[Picture], found: Evaluation, seconds: float, notes: list[str]) -> TrainResult:
-        """Write the verdicts on the best model into its folder."""
+    def conclude(self, tested: Tested, seconds: float, caveats: list[str], notes: list[str]) -> TrainResult:
+        """Write the best model's evaluation into its folder. Unlike `notes`, `caveats` name no file."""
         assert self.best
+        judged, found = tested.pictures, tested.evaluation
+        linear_head = tested.linear_head if self.best.frozen else None
         splits, dataset, objective = self.data.splits, self.data.dataset, self.settings.objective
         classes, value, is_whole = splits.classes, found.value(objective), not set(judged) <= set(splits.test)
         if len(judged) < len(splits.test):
-            notes = [*notes, f"There was time for {len(judged):,} of the {len(splits.test):,} test pictures."]
+            caveats = [*caveats, f"There was time for {len(judged):,} of the {len(splits.test):,} test pictures."]
         groups = np.array([splits.groups[picture] for picture in judged])
         sizes = found.class_sizes(len(classes))
         low, high = interval(objective, value, found.labels, sizes, groups)
         baseline = guessing_value(objective, self.sizes, sizes)
         if low <= baseline:
-            notes = ["The model does not clearly beat guessing. Check the labels, or add pictures.", *notes]
+            caveats = ["The model does not clearly beat guessing. Check the labels, or add pictures.", *caveats]
         rare = np.flatnonzero((sizes > 0) & (self.sizes < self.sizes.max() / 4))
         if objective == "accuracy" and not np.isin(rare, found.predictions).all():
-            notes = [*notes, "It never predicts some rare classes. If they matter, use --objective balanced_accuracy."]
+            caveats = [
+                *caveats,
+                "It never predicts some rare classes. If they matter, use --objective balanced_accuracy.",
+            ]
 
         verdicts = zip(judged, found.predictions, found.confidences.round(4), strict=True)
         rows = sorted((picture.path, picture.label, classes[label], chance) for picture, label, chance in verdicts)
-        folder.write_csv(self.output / "predictions.csv", ["path", "truth", "label", "confidence"], rows)
+        write_csv(self.output / "predictions.csv", ["path", "truth", "label", "confidence"], rows)
         result = TrainResult(
             dataset=dataset.name,
             model=self.best.spec.name,
@@ -175,17 +199,27 @@ class Trials:
             baseline=round(baseline, 2),
             judged_on="out of fold" if is_whole else "test",
             judged_pictures=len(judged),
+            linear_head_accuracy=self.figure(linear_head),
             output=str(self.output),
             trials=[trial.model_copy(update={"chosen": trial is self.best.trial}) for trial in self.tried],
             device=device_name(self.data.device),
             seconds=round(seconds, 1),
             skipped=[SkippedFile(**each._asdict()) for each in (*dataset.skipped, *splits.skipped)],
-            notes=list(dict.fromkeys(notes)),
+            notes=list(dict.fromkeys([*caveats, *notes])),
+            caveats=caveats,
             judgement=Judgement.of(found, [picture.path for picture in judged], classes),
         )
-        folder.write_result(self.output, result)
+        write_result(self.output, result)
         return result
 
-    def _write_splits(self, splits: dict[Picture, str]) -> None:
-        rows = sorted((picture.path, picture.label, picture.size, split) for picture, split in splits.items())
-        folder.write_csv(self.output / folder.SPLITS_FILE, ["path", "label", "bytes", "split"], rows)
+    @cached_property
+    def _split_rows(self) -> list[SplitRow]:
+        splits = self.data.splits
+        rows = []
+        for split in SPLITS:
+            for picture in getattr(splits, split):
+                content = splits.contents[picture]
+                digest = self.copies.original_digests.get(picture.path, content.digest)
+                row = (picture.path, picture.label, str(picture.size), split, digest, str(content.copy))
+                rows.append(SplitRow(*row, outline_text(content.outline)))
+        return rows

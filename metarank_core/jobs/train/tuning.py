@@ -56,7 +56,8 @@ def fine_tune(trials: Trials, option: Option, timetable: Timetable) -> tuple[Can
         trials.progress(f"Fine-tuning {spec.name} at {size} pixels", percent, 100)
 
     pictures = decoded(trials.pictures)
-    validation = decoded([trials.pictures[row] for row in held_out[:rows].nonzero()[0][: timetable.validated]])
+    validated = [trials.pictures[row] for row in held_out[:rows].nonzero()[0][: timetable.validated]]
+    validation = decoded(validated)
     most = min(max(MAX_DRAWS, MIN_EPOCHS * len(pictures)), MAX_EPOCHS * len(pictures), int(2 * effort.draws))
     run = TimedRun.start(effort, frozen.head(~held_out[:rows], FIRST_FIT), pictures, most, trials.settings)
     run.learn(held_out, began + timetable.learning, report)
@@ -83,4 +84,4 @@ def fine_tune(trials: Trials, option: Option, timetable: Timetable) -> tuple[Can
         recipe=run.recipe | {"last_head": "ridge regression" if is_refitted else "as trained"},
         note=f"{run.done:,} steps at {effort.training_size} pixels.",
     )
-    return Candidate(spec, trial, found), model
+    return Candidate(spec, trial, found, validated), model

@@ -19,7 +19,7 @@ from metarank_core.finetune.pictures import decoding_side, with_view
 from metarank_core.jobs.recommend.result import Verification, VerifiedModel
 from metarank_core.jobs.recommend.scoring import Scorer
 from metarank_core.jobs.refresh.worker import accuracy_record, scores_record, scoring_provenance
-from metarank_core.jobs.train import folder, reading
+from metarank_core.jobs.train import reading
 from metarank_core.jobs.train.clock import Clock
 from metarank_core.jobs.train.frozen import MAX_ROWS
 from metarank_core.jobs.train.result import Trial
@@ -31,6 +31,8 @@ from metarank_core.metadb.snapshots import DatasetEntry
 from metarank_core.metadb.store import Store
 from metarank_core.metrics import available_metrics
 from metarank_core.metrics.objectives import guessing_value
+from metarank_core.model import folder
+from metarank_core.model.predictor import Tested
 from metarank_core.progress import Progress
 from metarank_core.recipe import Training
 from metarank_core.settings import Settings
@@ -60,7 +62,7 @@ class Verifier:
             splits = training_splits(pictures, progress=partial(self.progress, "Reading pictures"))
             self._notes += splits.notes
             data = TrainingData(pictures, splits, self.scorer.view, working_device(self.settings.device))
-            return self._compare(specs, Trials(data, claimed, side, self.settings, self.progress), clock)
+            return self._compare(specs, Trials(data, claimed, copies, self.settings, self.progress), clock)
 
     def _affordable(self, copies: reading.ShrunkCopies, clock: Clock) -> Dataset:
         pilot = reading.read_pilot(copies)
@@ -78,7 +80,7 @@ class Verifier:
         )
         for run in halving.run(specs):
             if self._wins(run, trials, training):
-                tested = run.outcome and (splits.test, run.outcome.test)
+                tested = run.outcome and Tested(splits.test, run.outcome.test)
             if run.status == "complete" and trials.data.dataset is self.scorer.dataset:
                 self._add_to_history(run, trials.data, training)
             accuracy = (
@@ -91,8 +93,8 @@ class Verifier:
 
         winner = trials.best
         if winner:
-            judged, found = tested or trials.test(reading.shuffled(splits.test), clock.deadline)
-            result = trials.conclude(judged, found, clock.spent, self._notes)
+            tested = tested or trials.test(reading.shuffled(splits.test), clock.deadline)
+            result = trials.conclude(tested, clock.spent, [], self._notes)
             if winner.frozen:
                 self._notes.insert(0, f"No run did as well as the frozen model, so that is saved: {result.headline}.")
         return Verification(
@@ -136,12 +138,14 @@ class Verifier:
             note=run.reason,
         )
         trials.tried.append(trial)
-        candidate = Candidate(trainer.spec, trial, found)
+        candidate = Candidate(trainer.spec, trial, found, splits.validation or splits.train)
         if found.diverged or not self._beats_guessing(candidate, trials):
             return False
         if best and best.validation:
-            ours, theirs = found.sort_key(objective), best.validation.sort_key(objective)
-            # The frozen model may have been judged on fewer pictures, and a tie goes to what was asked for.
+            if not (paired := candidate.paired_with(best)):
+                return False
+            ours, theirs = (each.sort_key(objective) for each in paired)
+            # A tie with the frozen model goes to what was asked for.
             if ours[0] < theirs[0] if best.frozen else ours <= theirs:
                 return False
         trials.keep(candidate, trainer.save)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +19,23 @@ from metarank_core.features.pixels import Normalise, stack_crops
 from metarank_core.files import atomic_write
 from metarank_core.metrics.arrays import softmax
 from metarank_core.metrics.classifier import Classifier, views_of
+from metarank_core.model.predictor import Predictor
 from metarank_core.zoo.backbone import Backbone
 from metarank_core.zoo.loading import load_backbone
-
-if TYPE_CHECKING:
-    from metarank_core.jobs.train.model import TrainedModel
 
 # In a class's probability.
 TOLERANCE = 0.01
 CHECKED_PICTURES = 5
+
+
+class _Plain(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        with _Traceable():
+            return self.network(pixels)
 
 
 class _WithClassifier(nn.Module):
@@ -54,16 +62,22 @@ class _WithClassifier(nn.Module):
 
 
 class _Traceable(TorchFunctionMode):
-    """Works round the tracer: its layer norm takes no traced size, and its `unflatten` fixes the batch size."""
+    """Works round what the tracer cannot export."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
+        # Its layer norm takes no traced size.
         if func is nn.functional.layer_norm:
             args = (args[0], [int(size) for size in args[1]], *args[2:])
+        # Its `unflatten` fixes the batch size.
         if func is torch.Tensor.unflatten and args[1:2] == (1,):
             return args[0].reshape(args[0].shape[0], *args[2], *args[0].shape[2:])
-        return func(*args, **(kwargs or {}))
+        # It has no antialiasing, which Transformers asks for even where position embeddings keep their size.
+        if func is nn.functional.interpolate and list(map(int, kwargs.get("size") or ())) == list(args[0].shape[2:]):
+            return args[0]
+        return func(*args, **kwargs)
 
 
 def check_installed() -> None:
@@ -71,13 +85,13 @@ def check_installed() -> None:
         raise InputError("--onnx needs the extra `onnx`: pip install onnx onnxruntime")
 
 
-def export_onnx(model: "TrainedModel", images: Sequence[Image.Image], path: Path) -> None:
+def export_onnx(model: Predictor, images: Sequence[Image.Image], path: Path) -> None:
     """From normalised pixels to logits. The file appears only if ONNX Runtime agrees with torch on the images."""
     import onnx
     import onnxruntime
 
     backbone, preprocessing = load_backbone(model.spec), model.record.preprocessing
-    network = (_WithClassifier(backbone, model.classifier) if model.classifier else backbone.network).eval()
+    network = (_WithClassifier(backbone, model.classifier) if model.classifier else _Plain(backbone.network)).eval()
     pixels = Normalise(preprocessing)(stack_crops(images[:CHECKED_PICTURES], preprocessing)).contiguous()
     traced = io.BytesIO()
     # A failed export prints its graph, which must not end up in the JSON.
@@ -95,9 +109,9 @@ def export_onnx(model: "TrainedModel", images: Sequence[Image.Image], path: Path
             dynamo=False,
         )
     graph = onnx.load_from_string(traced.getvalue())
-    onnx.helper.set_model_props(
-        graph, {"classes": json.dumps(model.classes), "preprocessing": preprocessing.model_dump_json()}
-    )
+    decoding = model.record.model_dump(include={"scale", "decoding_side"})
+    described = preprocessing.model_dump() | decoding | {"steps": model.record.input_steps}
+    onnx.helper.set_model_props(graph, {"classes": json.dumps(model.classes), "preprocessing": json.dumps(described)})
     with atomic_write(path) as partial:
         partial.write_bytes(graph.SerializeToString())
         session = onnxruntime.InferenceSession(str(partial), providers=["CPUExecutionProvider"])
