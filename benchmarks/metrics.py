@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from benchmarks.commit import measured_commit
 from metarank_core import extract_features
 from metarank_core.metrics import score_parts
 from metarank_core.metrics.arrays import Floats, Indices
@@ -122,6 +123,7 @@ def main() -> None:
     if (arguments.features is None) != (arguments.suite is None):
         parser.error("--suite and --features go together")
     if arguments.suite:
+        arguments.features /= measured_commit()
         save_features(arguments.suite, arguments.features)
     with threadpool_limits(1):
         for shape in arguments.shapes:

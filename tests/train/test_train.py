@@ -14,13 +14,13 @@ import torch
 from PIL import Image
 
 from metarank_core import InputError
-from metarank_core.datasets import Dataset
 from metarank_core.features.extractor import Extractor
 from metarank_core.finetune.timed import TimedRun
 from metarank_core.jobs.evaluate import load
 from metarank_core.jobs.train import reading, search, tuning
 from metarank_core.jobs.train.entry import train
 from metarank_core.jobs.train.frozen import FrozenModel
+from metarank_core.keys import digest
 from metarank_core.zoo.resolve import resolve_models
 from tests.finetune.parts import Colours, colour_model, untrained
 from tests.support import write_shapes
@@ -259,8 +259,9 @@ def test_a_balanced_objective_finds_the_rare_class(tmp_path):
 
 def test_large_pictures_are_decoded_once(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "MIN_COPIED_BYTES", 0)
-    data, decoded, decode = write_shapes(tmp_path / "data", train=6, test=2), [], Dataset.decode
-    monkeypatch.setattr(Dataset, "decode", lambda self, *each: (decoded.append(type(self)), decode(self, *each))[1])
+    data, decoded, decode = write_shapes(tmp_path / "data", train=6, test=2), [], reading.decode_fully
+    monkeypatch.setattr(reading, "decode_fully", lambda file, *rest: (decoded.append(file), decode(file, *rest))[1])
     result = train(data, [colour_model("any")], output=tmp_path / "model", **QUICK)
-    assert decoded.count(Dataset) == 24
+    assert len(decoded) == 24
+    assert {row["digest"] for row in rows_of(tmp_path / "model/splits.csv")} == set(map(digest, decoded))
     assert load(tmp_path / "model", module=Colours(3, 8)).evaluate(data).accuracy == result.accuracy
