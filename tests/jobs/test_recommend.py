@@ -52,7 +52,8 @@ def test_an_answer_has_intervals_chances_and_the_papers_metric(shapes):
 
 
 @pytest.mark.parametrize("method", ["metarank", "logme"])
-def test_a_metric_that_gives_the_order_is_computed_at_each_models_own_resolution(shapes, method, store):
+def test_a_metric_that_gives_the_order_is_computed_at_each_models_own_resolution(tmp_path, method, store):
+    shapes = write_shapes(tmp_path / "data", train=5, test=0)
     spec = default_zoo()["resnet18.a1_in1k"]
     result = recommend(shapes, [spec, SMALL.split(",")[0]], method=method, store=store.url, precision="float32")
     metric = result.metarank.metric if method == "metarank" else method
@@ -221,7 +222,11 @@ def scored(monkeypatch, tiny_zoo):
     names, small = [], resolve_models(tiny_zoo)[0]
     scores, measure = Scorer.scores, Scorer.measure
     monkeypatch.setattr(
-        Scorer, "scores", lambda self, spec, *rest: (names.append(spec.name), scores(self, small, *rest))[1]
+        Scorer,
+        "scores",
+        lambda self, spec, *rest, quick: (quick and names.append(spec.name), scores(self, small, *rest, quick=quick))[
+            1
+        ],
     )
     monkeypatch.setattr(Scorer, "measure", lambda self, spec, *rest: measure(self, small, *rest))
     return names

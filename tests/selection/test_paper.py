@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from metarank_core.samples import IMPORTED, QUICK_PROBE
+from metarank_core.samples import IMPORTED, PROBE, QUICK_PROBE
 from metarank_core.selection.history_arrays import candidates_of, history_arrays
 from metarank_core.selection.paper import method as paper
 from tests.selection import literal
@@ -21,7 +21,7 @@ def choose(ranker, target):
 
 
 def vectors(scores, by):
-    scores = scores[scores["metric"] != QUICK_PROBE]
+    scores = scores[~scores["metric"].isin([PROBE, QUICK_PROBE])]
     table = scores.pivot(index=by, columns="model", values="score").reindex(columns=MODELS)
     return dict(zip(table.index, table.to_numpy().tolist(), strict=True))
 

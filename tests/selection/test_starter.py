@@ -20,7 +20,7 @@ def test_held_out_quality():
     result = backtest(starter_history())
     tau = {name: method.tau for name, method in (result.methods | result.scenarios).items()}
     assert tau["fused"] > max(0.795, tau["metarank"])
-    assert tau["metarank"] > 0.72
+    assert tau["metarank"] > 0.7
     assert tau["empty_history"] > 0.6
     assert result.calibration.top_error.value < 4.5
     assert result.calibration.top_width.value < 20

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from metarank_core.samples import FIRST_SAMPLE, IMPORTED, nearest_sample
+from metarank_core.samples import FIRST_SAMPLE, IMPORTED, PROBE, nearest_sample
 from metarank_core.selection.arrays import Floats, Indices, any_known, positions, tie_ranks
 from metarank_core.selection.history_arrays import Candidates, HistoryArrays
 from metarank_core.selection.meta_space import MetaSpace, fit_meta_space
@@ -170,7 +170,9 @@ class PaperRanker:
 def fit_metric_selector(history: HistoryArrays, sample: int, embedding: bool = False) -> MetricSelector | None:
     """None if no utility is known. With `embedding`, datasets are compared by their task embeddings."""
     utilities = history.utilities(sample)
-    datasets, metrics = any_known(utilities, axis=1), any_known(utilities, axis=0)
+    # The probe of several depths belongs to the fused ranker. The paper's metrics all score a model's usual outputs.
+    metrics = any_known(utilities, axis=0) & (np.array(history.scores[sample].metrics) != PROBE)
+    datasets = any_known(utilities[:, metrics], axis=1)
     if not datasets.any():
         return None
     history, utilities = history.only_datasets(datasets), utilities[datasets][:, metrics]
