@@ -20,7 +20,7 @@ from metarank_core.datasets.dataset import (
 )
 from metarank_core.datasets.exports import NotALabelTable, labels_in, read_label_file
 from metarank_core.datasets.finder import Finder
-from metarank_core.datasets.stated_splits import move_to_splits, split_columns, splits_in
+from metarank_core.datasets.stated_splits import move_to_splits, seems_to_state_splits, split_columns, splits_in
 from metarank_core.datasets.task import check_single_label
 from metarank_core.errors import InputError
 from metarank_core.tables import GAPS, Table, column_name, flag_in
@@ -107,7 +107,8 @@ class LabelTables:
                 tables = self._tables_in(file)
             except InputError as error:
                 # Passing over a damaged list of test images would train on them.
-                is_list = names.split_named(names.file_name(file)) in SPLITS or "split" in names.file_name(file).lower()
+                data = self._files[file]
+                is_list = isinstance(data, bytes) and seems_to_state_splits(file, data)
                 if is_list and not isinstance(error, NotALabelTable):
                     raise
                 continue

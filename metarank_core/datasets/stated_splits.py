@@ -1,5 +1,6 @@
 """The splits that tables state, in a column or by their own names."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from metarank_core.datasets import names
@@ -30,6 +31,15 @@ def split_columns(table: Table) -> list[str]:
 
     known = (*SPLIT_COLUMNS, *_FLAG_COLUMNS)
     return [column for place, column in enumerate(table.columns) if column in known or names_splits(place)]
+
+
+def seems_to_state_splits(file: str, data: bytes) -> bool:
+    """For a table that cannot be read: by its name, or by a word in its first line."""
+    name = names.file_name(file).lower()
+    header = re.findall(r"\w+", data[:1000].decode(errors="replace").partition("\n")[0].lower())
+    return (
+        names.split_named(name) in SPLITS or "split" in name or not {*SPLIT_COLUMNS, *_FLAG_COLUMNS}.isdisjoint(header)
+    )
 
 
 def splits_in(table: Table, columns: Iterable[str]) -> list[str | None]:

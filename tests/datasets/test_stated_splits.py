@@ -70,8 +70,13 @@ def test_images_of_one_name_are_told_apart_by_their_class_or_refused(opened):
     assert counts(opened(images | {"test.csv": b"file,label\n0.jpg,cat\n1.jpg,dog"}))["test"] == {"cat": 1, "dog": 1}
     with pytest.raises(InputError, match="could be any of"):
         opened(images | {"test.csv": b"file\n0.jpg"})
+
+
+@pytest.mark.parametrize(("name", "header"), [("test.csv", b"file,note"), ("meta.csv", b"File,Split")])
+def test_splits_that_cannot_be_read_are_not_passed_over(name, header, opened):
     with pytest.raises(InputError, match="not UTF-8"):
-        opened(images | {"test.csv": b"file\ncat/0.jpg\ndog/\xe9.jpg"})
+        opened(IMAGES | {name: header + b"\ncat/cat0.jpg,test\ndog/\xe9.jpg,test"})
+    assert opened(IMAGES | {"notes.csv": b"file,note\n\xe9"}).picture_count == 10
 
 
 def test_the_lists_of_several_folds_are_not_one_split(opened):
