@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from metarank_core.datasets.own_files import PREDICTION_COLUMNS
-
 from metarank_core.errors import InputError
 from metarank_core.keys import file_digest
 from metarank_core.model.results import Prediction
