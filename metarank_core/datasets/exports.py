@@ -1,9 +1,11 @@
 """The label lists that annotation tools and dataset libraries export, each read as tables."""
 
+import ast
 import io
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 from xml.etree import ElementTree
 
@@ -55,13 +57,13 @@ def records_table(name: str, records: Iterable[Record]) -> Table:
 
 
 def labels_in(cell: str) -> list[str]:
-    """The labels of a cell, which may hold a list in JSON or as Python prints it."""
+    """The labels of a cell, which may hold a list in JSON or as Python prints a list, tuple or set."""
     found: Any = cell
-    if cell.startswith(('["', "['", '{"', "[]")):
-        try:
-            found = _plain(json.loads(cell if '"' in cell else cell.replace("'", '"')))
-        except ValueError:
-            found = cell
+    if cell.startswith(("[", "(", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = json.loads(cell) if cell.startswith(('["', '{"')) else ast.literal_eval(cell)
+            if isinstance(value, list | tuple | set | dict):
+                found = _plain(sorted(value) if isinstance(value, set) else value)
     return list(dict.fromkeys(filter(None, map(names.cell_text, found if isinstance(found, list) else [found]))))
 
 
@@ -91,6 +93,8 @@ def _json_lines(data: bytes, name: str) -> Iterator[Any]:
 
 def _json_records(content: Any) -> Iterable[Record]:
     if isinstance(content, list):
+        if isinstance(content[0], str):
+            return ({"file": file} for file in content)
         if not isinstance(content[0], dict):
             return ({"file": file, "label": label} for file, label in content)
         if "class_names" in content[0]:
@@ -106,6 +110,8 @@ def _json_records(content: Any) -> Iterable[Record]:
         classes = content.get("classes")
         return ({"file": file, "label": _named(_plain(label), classes)} for file, label in labels.items())
     lists = [value for value in content.values() if isinstance(value, list)]
+    if len(lists) == len(content) > 1 and all(map(names.is_bare_split, content)):
+        return (_in_split(item, split) for split, items in content.items() for item in items)
     if len(nested := [each for each in lists if each and not isinstance(each[0], str)]) == 1:
         return _json_records(nested[0])
     if len(lists) == len(content) and not any(names.extension(key) in names.PICTURE_EXTENSIONS for key in content):
@@ -114,6 +120,13 @@ def _json_records(content: Any) -> Iterable[Record]:
         {"file": file, **value} if isinstance(value, dict) else {"file": file, "label": value}
         for file, value in content.items()
     )
+
+
+def _in_split(item: Any, split: str) -> Record:
+    """From a record, a file's name, or a list that starts with the file and ends with its label."""
+    if isinstance(item, list):
+        item = {"file": item[0], "label": item[-1]}
+    return {"split": split, **(item if isinstance(item, dict) else {"file": item})}
 
 
 def _named(label: Any, classes: list[str] | None) -> Any:
@@ -169,6 +182,6 @@ def _split_at_spaces(table: Table) -> Table:
     if len(table.columns) > 1:
         return table
     pairs = [row.cells[0].rsplit(maxsplit=1) for row in (table.header, *table.rows)]
-    if any(len(pair) != 2 for pair in pairs):
+    if any(len(pair) != 2 or names.extension(pair[1]) in names.PICTURE_EXTENSIONS for pair in pairs):
         return table
     return table_of(table.name, ({"file": file, "label": label} for file, label in pairs))

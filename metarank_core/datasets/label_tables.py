@@ -21,7 +21,7 @@ from metarank_core.datasets.dataset import (
 from metarank_core.datasets.exports import NotALabelTable, labels_in, read_label_file
 from metarank_core.datasets.finder import Finder
 from metarank_core.datasets.stated_splits import move_to_splits, seems_to_state_splits, split_columns, splits_in
-from metarank_core.datasets.task import check_single_label
+from metarank_core.datasets.task import check_single_label, multi_label_refusal
 from metarank_core.errors import InputError
 from metarank_core.tables import GAPS, Table, column_name, flag_in
 
@@ -117,12 +117,17 @@ class LabelTables:
                     for path, split in self._stated_splits(table, current):
                         stated[path].add(split)
                         used[file] = True
+                    if file not in used and "split" in table.columns and len(set(table.texts("split"))) > 1:
+                        listing.warnings.append(
+                            f"Column 'split' of {file} is not used. Write train, validation or test in it."
+                        )
         if used:
             move_to_splits(listing, stated, list(used))
         return list(used)
 
     def _stated_splits(self, table: Table, current: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-        by_name = names.split_named(names.file_name(table.name))
+        *folders, name = table.name.split("/")
+        by_name = names.split_in_path("/".join([*filter(names.is_bare_split, folders), name]))
         if by_name not in SPLITS and not split_columns(table):
             return
         table, file_column = self._with_file_column(table)
@@ -244,6 +249,8 @@ class LabelTables:
             # Beside other columns, flags are the labels only if every row has just one.
             if set(ones) == {1} or (flags == others and len(flags) > 1):
                 return flags
+            if len(flags) > 1:
+                raise multi_label_refusal(table.name, f"the columns {some(flags, 12)} each say yes or no")
         # Alone beside the files, a column called `product_id` or `group` holds the labels.
         of_groups = groups.group_columns(others, self._options)
         others = [column for column in others if column not in of_groups] or others
@@ -295,7 +302,7 @@ def _record(row: _Labelled, labelled: dict[str, _Labelled]) -> None:
     if first.label != row.label:
         raise InputError(
             f"{row.entry.path!r} is {first.label!r} in {first.place} but {row.label!r} in "
-            f"{row.place}. A picture has one label: remove a row, or choose one table with --labels."
+            f"{row.place}. Multi-label is not supported yet: remove a row, or choose one table with --labels."
         )
     # A picture that is listed for two splits is held out.
     if SPLITS.index(row.split) > SPLITS.index(first.split):

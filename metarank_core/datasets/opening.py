@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cache, partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from metarank_core.datasets import groups, names
@@ -189,7 +189,7 @@ def _list_files(files: Files, name: str, options: ReadOptions, classes: Sequence
     used = [*tables.used, *beside.add_splits(listing, passed_over=tables.used)]
     unused = [each.path for each in others if each.path not in used]
     if not tables.used and options.label_by is None:
-        of_tables = {path.rpartition("/")[0] for path in used}
+        of_tables = {str(folder) for path in used for folder in PurePosixPath(path).parents}
         name_empty_classes(
             listing, pictures, {*files.folders, *(path.rpartition("/")[0] for path in unused)} - of_tables
         )

@@ -83,20 +83,25 @@ def _joined(labels: Collection[str]) -> set[str]:
     for separator in _LIST_SEPARATORS + _WORD_SEPARATORS:
         parts = {label: tuple(filter(None, map(str.strip, label.split(separator)))) for label in labels}
         joined = {label for label in labels if len(parts[label]) > 1}
-        count = _count_lists if separator in _LIST_SEPARATORS else _count_word_lists
-        if joined and 2 * count(list(parts.values())) > len(joined):
+        if joined and 2 * _count_lists(list(parts.values()), separator) > len(joined):
             return joined
     return set()
 
 
-def _count_lists(labels: Sequence[tuple[str, ...]]) -> int:
-    """In `animal|cat`, a part always has the same place and never stands alone. In a list, some part does."""
+def _count_lists(labels: Sequence[tuple[str, ...]], separator: str) -> int:
+    """In a class such as `animal|cat`, each part always follows the same one, and none stands alone."""
+    are_ids = separator == " " and all(part.isdecimal() for parts in labels for part in parts)
+    if are_ids:
+        return sum(len(parts) > 1 for parts in labels)
+    if separator in _WORD_SEPARATORS:
+        return _count_word_lists(labels)
     alone = {parts[0] for parts in labels if len(parts) == 1}
-    places = defaultdict(set)
+    contexts = defaultdict(set)
     for parts in labels:
         for place, part in enumerate(parts):
-            places[part].add(place)
-    return sum(any(part in alone or len(places[part]) > 1 for part in parts) for parts in labels if len(parts) > 1)
+            # After a comma, as in `Chicago, IL`, one part may follow many.
+            contexts[part].add(place if separator == "," else parts[:place])
+    return sum(any(part in alone or len(contexts[part]) > 1 for part in parts) for parts in labels if len(parts) > 1)
 
 
 def _count_word_lists(labels: Sequence[tuple[str, ...]]) -> int:

@@ -41,6 +41,16 @@ CASES = {
     "lists without headers": (lists(["meta/train.txt", "meta/test.txt"], "", "{stem}"), {}),
     "only a list of test images": ({"test_files.txt": table("", "{name}", TEST)}, {}),
     "JSON by split": ({"splits.json": json.dumps({"train": TRAIN, "test": TEST}).encode()}, {}),
+    "JSON with labels": (
+        {
+            "s.json": json.dumps(
+                {"train": [[TRAIN[0], 0, "cat"]], "test": [[path, 0, path[:3]] for path in TEST]}
+            ).encode()
+        },
+        {},
+    ),
+    "a JSON list": ({"test.json": json.dumps(TEST).encode()}, {}),
+    "a folder of lists": (lists(["splits/train/files.txt", "splits/test/files.txt"], "", "{path}"), {}),
     "given labels": (LABELS | {"splits.csv": table("file,split", "{name},{split}")}, {"labels": "labels.csv"}),
     "a given table for each": (
         lists(["train.csv", "test.csv"], "file,label", "{name},{label}") | LABELS,
@@ -77,6 +87,16 @@ def test_splits_that_cannot_be_read_are_not_passed_over(name, header, opened):
     with pytest.raises(InputError, match="not UTF-8"):
         opened(IMAGES | {name: header + b"\ncat/cat0.jpg,test\ndog/\xe9.jpg,test"})
     assert opened(IMAGES | {"notes.csv": b"file,note\n\xe9"}).picture_count == 10
+
+
+def test_a_list_may_have_spaces_in_its_names(opened):
+    images = {f"{label}/a {label} {number}.jpg": b"" for label in ("cat", "dog") for number in range(2)}
+    assert counts(opened(images | {"test.txt": b"a cat 0.jpg\na dog 1.jpg"}))["test"] == {"cat": 1, "dog": 1}
+
+
+def test_a_column_of_splits_that_cannot_be_understood_is_named(opened):
+    dataset = opened(IMAGES | {"meta.csv": table("file,split", "{path},{split}", splits="01")})
+    assert "Column 'split' of meta.csv is not used" in dataset.warnings[0]
 
 
 def test_the_lists_of_several_folds_are_not_one_split(opened):

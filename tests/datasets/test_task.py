@@ -58,8 +58,26 @@ def test_joined_labels_are_refused(separator, cells, opened):
 
 
 @pytest.mark.parametrize(
+    "files",
+    [
+        with_labels("red|round", "red|square", "blue|round", "blue|square"),
+        with_labels("16 0", "7 1 2", "5"),
+        with_labels("[1, 2]", "[2]", "[]"),
+        with_labels("('a', 'b')", "('a',)"),
+        with_labels("{'a', 'b'}", "{'a'}"),
+        with_table("age,rust,scab", ["30,1,0", "41,1,1", "52,0,0"]),
+        IMAGES | {"labels.csv": b"file,label\n0.jpg,rust\n0.jpg,scab\n1.jpg,rust"},
+    ],
+)
+def test_other_ways_to_write_several_labels_are_refused(files, opened):
+    with pytest.raises(InputError, match=r"[Mm]ulti-label"):
+        opened(files)
+
+
+@pytest.mark.parametrize(
     "labels",
     [
+        ["Chicago, IL", "Peoria, IL", "(other)", "[none"],
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "crane"],
         ["animal|cat", "animal|dog", "plant|fern"],
         ["apple", "apple scab", "apple rust"],
