@@ -11,7 +11,6 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -25,10 +24,9 @@ from metarank_core.selection.history_arrays import candidates_of, history_arrays
 from metarank_core.selection.selector import Selector
 
 META_FEATURES = 13
-Result = TypeVar("Result")
 
 
-def timed(work: Callable[[], Result]) -> tuple[Result, float]:
+def timed[Result](work: Callable[[], Result]) -> tuple[Result, float]:
     start = time.process_time()
     return work(), time.process_time() - start
 

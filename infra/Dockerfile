@@ -1,6 +1,6 @@
 # One image for every part, because Dask needs the same versions on both ends. From the repository's root:
 #   docker build -f infra/Dockerfile -t metarank .
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # tini reaps the processes that a killed fine-tuning leaves. Triton, which some of torch's kernels use, compiles C.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev tini \

@@ -13,7 +13,7 @@ class InputError(ValueError):
     """The input cannot be used. The message names the cause and, where there is one, the remedy."""
 
 
-def explain_invalid(error: "ValidationError", subject: str) -> InputError:
+def explain_invalid(error: ValidationError, subject: str) -> InputError:
     faults = (
         ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")]))
         for fault in error.errors()

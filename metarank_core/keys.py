@@ -30,6 +30,6 @@ def named_key(**fields: object) -> str:
     return content_key({name: value for name, value in fields.items() if value is not None})
 
 
-def keyed_fields(record: "BaseModel", *names: str) -> dict[str, Any]:
+def keyed_fields(record: BaseModel, *names: str) -> dict[str, Any]:
     """The named fields, and any other that differs from its default: adding a field with a default changes no key."""
     return record.model_dump(exclude_defaults=True) | record.model_dump(include=set(names))

@@ -5,6 +5,7 @@ python scripts/build_reference.py
 
 import inspect
 import re
+from annotationlib import Format
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,10 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
 def signature_of(name: str, item: object) -> str:
     """Without annotations, which would bury the names."""
-    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(item).parameters.values()]
+    parameters = [
+        each.replace(annotation=each.empty)
+        for each in inspect.signature(item, annotation_format=Format.STRING).parameters.values()
+    ]
     shown = str(inspect.Signature([each for each in parameters if each.name != "self"]))
     return name + re.sub(r"<function (\w+) at \w+>", r"\1", shown).replace("<factory>", "...")
 

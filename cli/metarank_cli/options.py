@@ -3,11 +3,12 @@
 import inspect
 import os
 import re
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import Parameter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -108,10 +109,9 @@ LIMITS: dict[str, Any] = {
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def command(panel: str, *settings: str) -> Callable[[Command], Command]:
+def command[Command: Callable[..., None]](panel: str, *settings: str) -> Callable[[Command], Command]:
     """Add a command, with the shared options that it asks for by the names of its parameters.
 
     `settings` gets the `Settings`, with options for the store and for those named here. `reading` gets `ReadOptions`,
@@ -124,7 +124,7 @@ def command(panel: str, *settings: str) -> Callable[[Command], Command]:
     }
 
     def add(function: Command) -> Command:
-        own = inspect.signature(function).parameters
+        own = inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
         asked = {group: options for group, options in groups.items() if group in own}
 
         def run(**values: Any) -> None:
@@ -159,19 +159,19 @@ def check_report(path: Path | None) -> None:
                 raise InputError(f"{path} exists and is not a report of MetaRank's. Give --report another name.")
 
 
-def open_store(settings: "Settings") -> "Store":
+def open_store(settings: Settings) -> Store:
     from metarank_core.metadb.store import Store
 
     return Store(settings.store)
 
 
-def _settings(no_starter: bool, **given: Any) -> "Settings":
+def _settings(no_starter: bool, **given: Any) -> Settings:
     from metarank_core.settings import load_settings
 
     return load_settings(starter=False if no_starter else None, **given)
 
 
-def _reading(extensions: str | None, **given: Any) -> "ReadOptions":
+def _reading(extensions: str | None, **given: Any) -> ReadOptions:
     from metarank_core.datasets import ReadOptions
 
     return ReadOptions(extensions=tuple(extensions.split(",")) if extensions else None, **given)

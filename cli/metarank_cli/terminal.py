@@ -25,7 +25,7 @@ def printable(text: str) -> str:
 
 
 @cache
-def _console() -> "Console":
+def _console() -> Console:
     from rich.console import Console
 
     # A pipe has no width to wrap at.
@@ -101,7 +101,7 @@ def _progress_lines() -> Progress:
     return report
 
 
-def _bars() -> "rich.progress.Progress":
+def _bars() -> rich.progress.Progress:
     from rich import progress
     from rich.console import Console
 

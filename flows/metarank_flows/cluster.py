@@ -235,7 +235,7 @@ def workers_of(client: PrefectDaskClient) -> dict[str, dict[str, Any]]:
     return client.scheduler_info(n_workers=-1)["workers"]
 
 
-def _collect(client: PrefectDaskClient, running: "dict[Future[Any], Work]") -> Iterator[tuple[Work, str | None]]:
+def _collect(client: PrefectDaskClient, running: dict[Future[Any], Work]) -> Iterator[tuple[Work, str | None]]:
     for future in [future for future in running if future.done()]:
         try:
             state = future.result(timeout=DELIVERY_SECONDS)

@@ -7,7 +7,7 @@ must explain its fine detail too: X-rays or hands share their outline with many 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -56,8 +56,6 @@ _VIEW_PLACES = np.array(
     [np.arange(_FREQUENCIES**2).reshape(_FREQUENCIES, -1).ravel("F" if t else "C") for t, *_ in _VIEWS]
 )
 
-Key = TypeVar("Key", bound=Hashable)
-
 
 class PerceptualHash(NamedTuple):
     """A grey thumbnail, its low frequencies at unit length, and the mean colour less the mean grey."""
@@ -87,7 +85,7 @@ def perceptual_hash(image: Image.Image) -> PerceptualHash:
     return PerceptualHash(np.array(thumbnail), outline.astype(np.float32), tint, min(image.size) < _MIN_SIDE)
 
 
-class CopyIndex(Generic[Key]):
+class CopyIndex[Key: Hashable]:
     """Pictures, each under a key, and which of them are copies. A search takes bounded time however many there are."""
 
     def __init__(self) -> None:
@@ -117,7 +115,7 @@ class CopyIndex(Generic[Key]):
                 self._put_in_buckets(number)
         return self._copies[key]
 
-    def groups(self, *others: "CopyIndex[Key]") -> list[list[Key]]:
+    def groups(self, *others: CopyIndex[Key]) -> list[list[Key]]:
         """Every picture of this index and of `others` in exactly one group of copies, most of them alone."""
         links: dict[Key, list[Key]] = defaultdict(list)
         earlier: dict[Key, tuple[str, PerceptualHash]] = {}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from metarank_core.errors import InputError
 from metarank_core.keys import content_key, digest
@@ -21,9 +21,6 @@ SPLITS = ("train", "validation", "test")
 # Each limit is far above real use.
 MAX_FILES = 5_000_000
 MAX_FILE_BYTES = 512 * 2**20
-
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
 
 class UnreadablePicture(InputError):
@@ -138,7 +135,7 @@ class Dataset:
         return content_key(keys)
 
     @property
-    def scale(self) -> "IntensityScale | None":
+    def scale(self) -> IntensityScale | None:
         """The one scale of pictures with more than 8 bits, or None if a sample of the training split has none."""
         with self._scale_lock:
             return self._scale
@@ -149,7 +146,7 @@ class Dataset:
             raise UnreadablePicture(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
         return self.source.read(picture)
 
-    def decode(self, picture: Picture, shorter_side: int) -> "Image.Image":
+    def decode(self, picture: Picture, shorter_side: int) -> Image.Image:
         """The picture as every model sees it: in RGB, on the dataset's scale. Raises `UnreadablePicture`."""
         from metarank_core.datasets.decoding import decode_fully
 
@@ -174,7 +171,7 @@ class Dataset:
         self.close()
 
     @cached_property
-    def _scale(self) -> "IntensityScale | None":
+    def _scale(self) -> IntensityScale | None:
         from metarank_core.datasets.reading import find_scale
 
         return find_scale(self)
@@ -210,7 +207,7 @@ def check_file_count(count: int, name: str) -> None:
         raise InputError(f"{name} holds more than the limit of {MAX_FILES:,} files. Use a part of it.")
 
 
-def bucketed(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def bucketed[Item, Key: Hashable](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     buckets = defaultdict(list)
     for item in items:
         buckets[key(item)].append(item)

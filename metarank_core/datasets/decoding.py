@@ -46,7 +46,7 @@ class IntensityScale(NamedTuple):
     white: float
 
     @classmethod
-    def holding(cls, ranges: Sequence["IntensityScale"]) -> "IntensityScale":
+    def holding(cls, ranges: Sequence[IntensityScale]) -> IntensityScale:
         """From 0 to 1, or to the end of the fewest bits that hold all `ranges`, or else just from end to end."""
         low, high = min(each.black for each in ranges), max(each.white for each in ranges)
         # Cameras keep 10 to 14 bits in 16, and resampled floats overshoot 0 and 1 a little.
@@ -136,7 +136,7 @@ def _is_deep_grey(image: Image.Image) -> bool:
 def _damage_explained(data: Encoded) -> Iterator[None]:
     try:
         yield
-    except (UnreadablePicture, MemoryError):
+    except UnreadablePicture, MemoryError:
         raise
     except UnidentifiedImageError as error:
         assert isinstance(data, bytes)
@@ -219,7 +219,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         if mode == "L" or "sRGB" in (source.profile.profile_description or ""):
             return None
         return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, ImageCms.PyCMSError):
+    except OSError, ImageCms.PyCMSError:
         return None
 
 

@@ -12,7 +12,6 @@ from functools import partial
 from itertools import chain, groupby
 from operator import itemgetter
 from os import cpu_count
-from typing import Generic, TypeVar
 
 from metarank_core.datasets.dataset import Dataset, Picture, bucketed
 
@@ -21,10 +20,8 @@ THREADS = min(16, 2 * (cpu_count() or 1))
 # Large files of one size, as BMPs are, are first told apart by an excerpt from their middle.
 _LARGE_FILE_BYTES, _EXCERPT_BYTES = 2**16, 2**12
 
-Item = TypeVar("Item")
 
-
-class Shuffled(Generic[Item]):
+class Shuffled[Item]:
     """Items in a seeded order of their `size`. Those of one size are sorted by each of `marks` in turn, on demand."""
 
     def __init__(
@@ -91,7 +88,7 @@ def reader_threads() -> Iterator[ThreadPoolExecutor]:
         threads.shutdown(cancel_futures=True)
 
 
-def _sorted_lazily(items: list[Item], marks: Sequence[Callable[[Item], str]]) -> Callable[[int], Item]:
+def _sorted_lazily[Item](items: list[Item], marks: Sequence[Callable[[Item], str]]) -> Callable[[int], Item]:
     """Gives the item at a place of the sorted list, and computes a mark only for items that earlier marks left tied."""
     if len(items) == 1 or not marks:
         return items.__getitem__
@@ -109,7 +106,7 @@ def _sorted_lazily(items: list[Item], marks: Sequence[Callable[[Item], str]]) ->
     return item_at
 
 
-def _marked(items: list[Item], mark: Callable[[Item], str]) -> list[tuple[str, Item]]:
+def _marked[Item](items: list[Item], mark: Callable[[Item], str]) -> list[tuple[str, Item]]:
     # In batches, as a task for each small file costs more than reading it.
     step = min(64, len(items) // THREADS + 1)
     batches = (items[start : start + step] for start in range(0, len(items), step))

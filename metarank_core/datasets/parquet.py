@@ -200,7 +200,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {column: each["names"] for column, each in features.items() if "names" in each}
-    except (TypeError, KeyError, ValueError, AttributeError):
+    except TypeError, KeyError, ValueError, AttributeError:
         return {}
 
 

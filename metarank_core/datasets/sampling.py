@@ -222,7 +222,7 @@ class Sampler:
             low, high = (share, high) if expected < distinct else (low, share)
         return high
 
-    def findings(self, *others: "Sampler") -> Inspection:
+    def findings(self, *others: Sampler) -> Inspection:
         """Health findings for the pictures that this sampler, and `others` of other splits, have read so far."""
         samplers = (self, *others)
         unreadable = {picture: skipped for each in samplers for picture, skipped in each._unreadable.items()}

@@ -16,7 +16,7 @@ from metarank_core.keys import content_key
 _REMOTE_BLOCK_BYTES = 2**17
 
 
-def locate(location: str) -> tuple["Files", str, bool]:
+def locate(location: str) -> tuple[Files, str, bool]:
     """A listing of the folder or the one file at `location`, its name, and whether it is a file."""
     try:
         if "://" not in location:
@@ -41,7 +41,7 @@ def locate(location: str) -> tuple["Files", str, bool]:
         raise InputError(f"{location} does not exist. Check the path.") from error
     except PermissionError as error:
         raise InputError(f"{location} may not be read. Check its permissions or your credentials.") from error
-    except (InputError, OSError):
+    except InputError, OSError:
         raise
     except Exception as error:  # a cloud library's own, such as for missing credentials
         raise ConnectionError(f"{location} cannot be reached: {cause_of(error)}") from error

@@ -73,7 +73,7 @@ class Extractor:
             else:
                 results = threads.map(run, croppers.map(self._crops, parts))
             # Closing cancels the batches that wait, so that Ctrl-C ends the work at once.
-            with closing(cast(Generator[Outputs, None, None], results)) as done:
+            with closing(cast(Generator[Outputs], results)) as done:
                 for batch in done:
                     batches.append(batch)
                     if advance:

@@ -37,7 +37,7 @@ class ExtractorPool:
         """What decides a model's features besides its spec and the pictures."""
         return content_key(self.precision, self.arithmetic, weights_revision(spec))
 
-    def get(self, spec: ModelSpec) -> "Extractor":
+    def get(self, spec: ModelSpec) -> Extractor:
         from metarank_core.features.extractor import Extractor
 
         extractor = self._loaded.pop(spec.key, None) or Extractor(spec, self.precision, self._device)

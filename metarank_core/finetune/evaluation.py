@@ -22,19 +22,19 @@ class Evaluation:
     losses: Floats
 
     @classmethod
-    def of(cls, logits: NDArray[Any], labels: Indices) -> "Evaluation":
+    def of(cls, logits: NDArray[Any], labels: Indices) -> Evaluation:
         with np.errstate(invalid="ignore"):
             chances = logits - log_sum_exp(logits.astype(float))[:, None]
         return cls(labels, logits.argmax(axis=1), np.exp(chances.max(axis=1)), -chances[np.arange(len(labels)), labels])
 
     @classmethod
-    def joined(cls, parts: "list[Evaluation]") -> "Evaluation":
+    def joined(cls, parts: list[Evaluation]) -> Evaluation:
         return cls(*(np.concatenate(columns) for columns in zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: slice | NDArray[Any]) -> "Evaluation":
+    def __getitem__(self, rows: slice | NDArray[Any]) -> Evaluation:
         return Evaluation(*(column[rows] for column in vars(self).values()))
 
     @property
@@ -57,7 +57,7 @@ class Evaluation:
         """By the objective, and then by the probabilities, since a small validation split often ties."""
         return (-np.inf, -np.inf) if self.diverged else (self.value(objective), self.smooth_value(objective))
 
-    def lead_over(self, other: "Evaluation", objective: Objective) -> tuple[float, float]:
+    def lead_over(self, other: Evaluation, objective: Objective) -> tuple[float, float]:
         """The difference in points on the pictures that both saw, and its standard error by a paired bootstrap."""
         count = min(len(self), len(other))
         samples = [np.arange(count), *np.random.default_rng(0).integers(count, size=(RESAMPLES, count))]

@@ -5,7 +5,7 @@ Only a bad checksum is damage. An intact record may hold fields of a later versi
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,8 +17,6 @@ from metarank_core.metadb.store import Store
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class UnknownRecord(InputError):
@@ -34,12 +32,12 @@ def write_record(store: Store, path: str, record: BaseModel) -> None:
     store.write(path, with_checksum(record))
 
 
-def read_record(store: Store, path: str, kind: type[Model]) -> Model | None:
+def read_record[Model: BaseModel](store: Store, path: str, kind: type[Model]) -> Model | None:
     try:
         stored = json.loads(store.read(path) or b"")
         if content_key(stored["record"]) != stored["checksum"]:
             return None
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         return None
     try:
         return kind.model_validate(stored["record"], extra=None if is_cache(path) else "allow")
@@ -66,7 +64,7 @@ def write_result(store: Store, path: str, result: Result) -> Result:
     return result
 
 
-def write_arrays(store: Store, path: str, arrays: "Mapping[str, NDArray[Any]]") -> None:
+def write_arrays(store: Store, path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
     import numpy as np
     from safetensors.numpy import save
 
@@ -74,16 +72,16 @@ def write_arrays(store: Store, path: str, arrays: "Mapping[str, NDArray[Any]]") 
     store.write(path, save({**arrays, "checksum": np.frombuffer(_checksum(arrays), np.uint8)}))
 
 
-def read_arrays(store: Store, path: str) -> "dict[str, NDArray[Any]] | None":
+def read_arrays(store: Store, path: str) -> dict[str, NDArray[Any]] | None:
     from safetensors import SafetensorError
     from safetensors.numpy import load
 
     try:
         arrays = load(store.read(path) or b"")
         return arrays if arrays.pop("checksum").tobytes() == _checksum(arrays) else None
-    except (SafetensorError, KeyError):
+    except SafetensorError, KeyError:
         return None
 
 
-def _checksum(arrays: "Mapping[str, NDArray[Any]]") -> bytes:
+def _checksum(arrays: Mapping[str, NDArray[Any]]) -> bytes:
     return content_key({name: (array.shape, digest(array.tobytes())) for name, array in arrays.items()}).encode()

@@ -67,7 +67,7 @@ def pack_path(split_key: str) -> str:
     return f"{PICTURES}/{split_key}.pack"
 
 
-def weights_path(model: "ModelSpec") -> str:
+def weights_path(model: ModelSpec) -> str:
     return f"{WEIGHTS}/{model.weights}"
 
 
@@ -75,20 +75,18 @@ def description_path(dataset: str) -> str:
     return f"{RESULTS}/{dataset}/description-{DESCRIPTION_VERSION}.json"
 
 
-def scores_path(
-    dataset: str, model: "ModelSpec", metrics: Mapping[str, int], precision: str, view: str = "auto"
-) -> str:
+def scores_path(dataset: str, model: ModelSpec, metrics: Mapping[str, int], precision: str, view: str = "auto") -> str:
     """`metrics` holds each metric's version."""
     key = named_key(metrics=metrics, precision=precision, view=view, version=SCORES_VERSION)
     return f"{RESULTS}/{dataset}/{model.key}/scores-{key}.json"
 
 
-def accuracy_path(dataset: str, model: "ModelSpec", training: "Training", precision: str) -> str:
+def accuracy_path(dataset: str, model: ModelSpec, training: Training, precision: str) -> str:
     key = content_key(training.key_fields(), model.learning_rates, precision, FINETUNE_VERSION)
     return f"{RESULTS}/{dataset}/{model.key}/accuracy-{key}.json"
 
 
-def imported_path(record: "Imported") -> str:
+def imported_path(record: Imported) -> str:
     fields = keyed_fields(record, "kind", "dataset", "scores", "meta_features")
     fields["accuracies"] = [keyed_fields(row, "model", "recipe", "objective", "accuracy") for row in record.accuracies]
     return f"{RESULTS}/{record.dataset}/imported-{content_key(fields)}.json"
@@ -104,7 +102,7 @@ def first_path(path: str) -> str:
     return f"{path.partition('.')[0]}.json"
 
 
-def failure_path(dataset: str, model: "ModelSpec | None") -> str:
+def failure_path(dataset: str, model: ModelSpec | None) -> str:
     return f"{FAILURES}/{dataset}/{model.key if model else 'description'}.json"
 
 
@@ -124,11 +122,11 @@ def block_key(digests: Sequence[str], arithmetic: str, **others: object) -> str:
     return named_key(digests=digests, arithmetic=arithmetic, version=FEATURES_VERSION, **others)
 
 
-def features_path(model: "ModelSpec", block: str) -> str:
+def features_path(model: ModelSpec, block: str) -> str:
     return f"{FEATURES}/{model.key}/{block}.safetensors"
 
 
-def sample_scores_path(model: "ModelSpec", **fields: object) -> str:
+def sample_scores_path(model: ModelSpec, **fields: object) -> str:
     return f"{SCORES}/{model.key}/{named_key(version=FEATURES_VERSION, **fields)}.json"
 
 

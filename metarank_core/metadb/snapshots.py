@@ -45,7 +45,7 @@ class DatasetEntry(_PassedOn):
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.aliases)
 
-    def without(self, name: str) -> "DatasetEntry":
+    def without(self, name: str) -> DatasetEntry:
         """With the name given up. If that is its only one, it becomes an earlier version under that name."""
         if others := [other for other in self.names if other != name]:
             return self.model_copy(update={"name": others[0], "aliases": tuple(others[1:])})
@@ -88,7 +88,7 @@ class Snapshot(_PassedOn):
     # Where each Parquet table is.
     tables: dict[str, str] = {}
 
-    def changed(self, reason: str, tables: dict[str, str] | None = None, **catalogue: object) -> "Snapshot":
+    def changed(self, reason: str, tables: dict[str, str] | None = None, **catalogue: object) -> Snapshot:
         changes = {
             "created": datetime.now(UTC),
             "reason": reason,

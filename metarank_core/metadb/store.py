@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -24,8 +24,6 @@ MAX_CONFLICTS = 8
 S3_LIMITS = {"connect_timeout": 5, "read_timeout": 15, "retries": {"mode": "standard", "total_max_attempts": 2}}
 
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
-
-Value = TypeVar("Value")
 
 
 class StoreError(OSError):
@@ -172,7 +170,7 @@ class Store:
             )
         return found
 
-    def _if_present(self, request: Callable[[], Value]) -> Value | None:
+    def _if_present[Value](self, request: Callable[[], Value]) -> Value | None:
         try:
             return self._request(request)
         except StoreError as error:
@@ -182,7 +180,7 @@ class Store:
                 return None
             raise
 
-    def _request(self, request: Callable[[], Value]) -> Value:
+    def _request[Value](self, request: Callable[[], Value]) -> Value:
         began = time.monotonic()
         while True:
             try:

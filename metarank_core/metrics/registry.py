@@ -6,7 +6,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, TypeVar, overload
+from typing import TYPE_CHECKING, overload
 
 from metarank_core.errors import InputError
 from metarank_core.metrics import builtin
@@ -19,7 +19,6 @@ ENTRY_POINT_GROUP = "metarank.metrics"
 # Names become column names and parts of paths in the store.
 VALID_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 
-Function = TypeVar("Function", bound=MetricFunction)
 
 _registered: dict[str, Metric] = {}
 
@@ -55,18 +54,18 @@ def builtin_metrics() -> dict[str, Metric]:
 
 
 @overload
-def register_metric(
+def register_metric[Function: MetricFunction](
     function: Function, *, name: str | None = None, version: int = 1, needs_logits: bool = False
 ) -> Function: ...
 
 
 @overload
-def register_metric(
+def register_metric[Function: MetricFunction](
     *, name: str | None = None, version: int = 1, needs_logits: bool = False
 ) -> Callable[[Function], Function]: ...
 
 
-def register_metric(
+def register_metric[Function: MetricFunction](
     function: Function | None = None, *, name: str | None = None, version: int = 1, needs_logits: bool = False
 ) -> Function | Callable[[Function], Function]:
     """Add a function from `Statistics` to a float, and return it. Also a decorator, bare or with options."""
@@ -147,13 +146,13 @@ def _register(metric: Metric) -> Metric:
 
 
 @cache
-def _entry_points() -> list["EntryPoint"]:
+def _entry_points() -> list[EntryPoint]:
     from importlib.metadata import entry_points
 
     return sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry_point: entry_point.name)
 
 
-def _installed_metric(entry_point: "EntryPoint") -> Metric:
+def _installed_metric(entry_point: EntryPoint) -> Metric:
     try:
         function = entry_point.load()
     except Exception as error:

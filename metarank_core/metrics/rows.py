@@ -51,6 +51,6 @@ def stratified_sample(labels: Indices) -> Indices:
     starts, sizes = starts[: SAMPLE_LIMIT // 2], sizes[: SAMPLE_LIMIT // 2]
     assured = np.minimum(sizes, 2)
     spare = sizes - assured
-    room = min(SAMPLE_LIMIT - assured.sum(), spare.sum())
-    quotas = assured + spare * room // max(spare.sum(), 1)
+    room = min(SAMPLE_LIMIT - int(assured.sum()), int(spare.sum()))
+    quotas = assured + spare * room // max(int(spare.sum()), 1)
     return np.concatenate([start + np.arange(quota) for start, quota in zip(starts, quotas, strict=True)])

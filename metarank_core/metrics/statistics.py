@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,8 +16,6 @@ from metarank_core.metrics.rows import (
     row_hashes,
     take_rows,
 )
-
-Result = TypeVar("Result")
 
 
 class Statistics:
@@ -100,7 +98,7 @@ class Statistics:
         """(n, at most `count`): the leading principal scores."""
         return self.decomposition.scores[:, :count]
 
-    def shared(self, compute: Callable[["Statistics"], Result]) -> Result:
+    def shared[Result](self, compute: Callable[[Statistics], Result]) -> Result:
         """`compute(self)`, run once however many metrics ask for it."""
         if compute not in self._shared:
             self._shared[compute] = compute(self)

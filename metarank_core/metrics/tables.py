@@ -22,7 +22,7 @@ def score_features(
     labels: Labels,
     logits: Mapping[str, ArrayLike | None] | None = None,
     metrics: Sequence[str] | None = None,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """A row per model and a column per metric, NaN where a model cannot have the metric.
 
     Each model has (n, D) features of its own width for the same n labelled examples, of any modality.
@@ -54,7 +54,7 @@ def score_features(
     return combine(parts).reindex(columns=names)
 
 
-def combine(parts: "pd.DataFrame") -> "pd.DataFrame":
+def combine(parts: pd.DataFrame) -> pd.DataFrame:
     """Replace the part columns of one dataset's models by metric columns.
 
     A model that lacks a part lacks the metric. Other columns, an incomplete set of parts among them, pass

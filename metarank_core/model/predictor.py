@@ -131,7 +131,7 @@ class Predictor:
         views = views_of(outputs.features, outputs.depths)
         return Logits(self.classifier.logits(views) if self.classifier else linear, linear)
 
-    def _run(self, inputs: Iterable[Input], deadline: float = math.inf) -> Generator[Logits | Skipped, None, None]:
+    def _run(self, inputs: Iterable[Input], deadline: float = math.inf) -> Generator[Logits | Skipped]:
         """A result for each input, in order, until the deadline. The next chunk is decoded while the network runs."""
 
         def read(each: Input) -> Image.Image | Skipped:
@@ -149,7 +149,7 @@ class Predictor:
                 chunk = [reading.result() for reading in coming]
                 coming = [threads.submit(read, each) for each in islice(remaining, size)]
                 images = [image for image in chunk if not isinstance(image, Skipped)]
-                rows = map(Logits, *self._logits(images)) if images else iter(())
+                rows = map(Logits, *self._logits(images), strict=True) if images else iter(())
                 size = chunk_size((time.monotonic() - began) / len(chunk) + 1e-9)
                 yield from (each if isinstance(each, Skipped) else next(rows) for each in chunk)
                 if time.monotonic() > deadline:

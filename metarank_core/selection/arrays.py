@@ -34,7 +34,7 @@ def take(values: Floats, indices: Indices, axis: int, fill: float = np.nan) -> F
     return np.concatenate([values, np.full(shape, fill)], axis=axis).take(indices, axis=axis)
 
 
-def ratio(above: Floats, below: Floats, fill: float = 0.0) -> Floats:
+def ratio(above: Floats, below: Floats | float, fill: float = 0.0) -> Floats:
     """`fill` where the divisor is not positive."""
     return np.divide(above, below, out=np.full(np.broadcast(above, below).shape, float(fill)), where=below > 0)
 

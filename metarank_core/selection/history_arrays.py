@@ -127,7 +127,7 @@ class HistoryArrays:
         kept = [i for i, name in enumerate(self.meta_names) if name.startswith(EMBEDDING_PREFIX) == embedding]
         return tuple(self.meta_names[i] for i in kept), self.meta[:, kept]
 
-    def only_datasets(self, kept: Flags) -> "HistoryArrays":
+    def only_datasets(self, kept: Flags) -> HistoryArrays:
         studies = kept[self.study_dataset]
         return replace(
             self,
@@ -145,7 +145,7 @@ class HistoryArrays:
             seconds=self.seconds[studies],
         )
 
-    def without_models(self, hidden: Flags) -> "HistoryArrays":
+    def without_models(self, hidden: Flags) -> HistoryArrays:
         """As if these models had been neither scored nor fine-tuned."""
         return replace(
             self,

@@ -15,7 +15,7 @@ from metarank_core.zoo.spec import ModelSpec, Preprocessing, pretraining_of
 
 CATALOGUE = Path(__file__).with_name("catalogue.csv")
 FAMILY_CHECKS = Path(__file__).with_name("families.json")
-TIMM_VERSION = "1.0.32"
+TIMM_VERSION = "1.1.0"
 
 # The default models, with the learning rates at which their history was measured.
 DEFAULT_RATES = {

@@ -61,9 +61,6 @@ class TimmBackbone(HookedBackbone):
 
     @classmethod
     def of(cls, network: Network, spec: ModelSpec) -> Self:
-        for module in network.modules():
-            if hasattr(module, "attention_bias_cache"):
-                module.attention_bias_cache = _NeverCached()
         names = network.pretrained_cfg.get("classifier") or ()
         heads = [name for name in ([names] if isinstance(names, str) else names) if name != "aux_head"]
         return cls(network, _listed_stages(network) or traced_stages(network, spec.preprocessing.shape), heads, spec)
@@ -300,13 +297,6 @@ def _listed_stages(network: Network) -> list[str]:
     names = [stage["module"] for stage in getattr(listed, "info", listed)]
     runnable = {name for name, module in network.named_modules() if not isinstance(module, nn.ModuleList)} - {""}
     return names if len(names) > 1 and runnable.issuperset(names) else []
-
-
-class _NeverCached(dict[str, torch.Tensor]):
-    """LeViT and its kin keep their attention biases until `train()`, which a replayed CUDA graph never calls."""
-
-    def __contains__(self, key: object) -> bool:
-        return False
 
 
 class WithoutRandomWeights(TorchFunctionMode):

@@ -19,7 +19,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 
@@ -38,7 +38,6 @@ ABANDONED_SECONDS = 30
 # Its input ends when this process does, however that happens. Being outside, it also stops code that is stuck.
 WATCHDOG = 'read -r line; kill -s KILL -- "-$0"'
 
-Value = TypeVar("Value")
 logger = logging.getLogger("metarank")
 
 
@@ -62,7 +61,7 @@ class Child:
         self._stack = ExitStack()
         self._started: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    def run(
+    def run[Value](
         self,
         job: Callable[[], Value],
         limits: Limits,
@@ -90,7 +89,7 @@ class Child:
         self._started = None
         self._stack.close()
 
-    def _start(self, scratch: str | None) -> "tuple[subprocess.Popen[bytes], Connection]":
+    def _start(self, scratch: str | None) -> tuple[subprocess.Popen[bytes], Connection]:
         # Its temporary files go with this folder, even if it is killed.
         folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="metarank-job-", dir=scratch))
         environment = os.environ | {"TMPDIR": folder}
@@ -104,7 +103,7 @@ class Child:
 
 
 def _supervise(
-    process: "subprocess.Popen[bytes]",
+    process: subprocess.Popen[bytes],
     connection: Connection,
     job: Callable[[], object],
     limits: Limits,
@@ -143,7 +142,7 @@ def check_platform() -> None:
 @contextmanager
 def python_process(
     arguments: Sequence[str], environment: Mapping[str, str], grace: float = 0, **options: Any
-) -> Iterator["subprocess.Popen[bytes]"]:
+) -> Iterator[subprocess.Popen[bytes]]:
     """Run `python -m` with this process's import path. It has `grace` seconds to stop; then its whole group is killed.
 
     It never outlives this process. Ctrl-C does not reach it, so that its owner can still use it while winding up.
@@ -181,7 +180,7 @@ def python_process(
 # The rest runs in the child.
 
 
-def do_unit(work: "Work") -> "WorkReport":
+def do_unit(work: Work) -> WorkReport:
     return _worker().do(work)
 
 
@@ -192,7 +191,7 @@ def gpu_fault() -> str | None:
 
 
 @cache
-def _worker() -> "Worker":
+def _worker() -> Worker:
     from metarank_core.jobs.refresh.worker import Worker
 
     return Worker()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import Worker, get_worker, secede
 from distributed.comm.addressing import get_address_host
@@ -33,7 +33,6 @@ MEMORY_SHARE = 0.8
 # An answer takes minutes at most, and the features of one that is cut short are kept for the next attempt.
 ANSWER_SECONDS = 3600
 
-Value = TypeVar("Value")
 
 # A worker keeps one child, with its models and pictures, and does one unit at a time however many threads it has.
 _child, _turn = Child(), threading.Lock()
@@ -112,7 +111,7 @@ def _run_alone(job: Callable[[], object], limits: Limits, on_worker: bool) -> St
         return _state_of(error)
 
 
-def _run(child: Child, job: Callable[[], Value], limits: Limits, on_worker: bool) -> Value:
+def _run[Value](child: Child, job: Callable[[], Value], limits: Limits, on_worker: bool) -> Value:
     if not on_worker:
         return child.run(job, limits, log=get_run_logger().log)
     worker = get_worker()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
-from typing import Any, ParamSpec
+from typing import Any
 from urllib.request import getproxies_environment
 
 from prefect import State, task
@@ -20,13 +20,12 @@ from metarank_core.errors import InputError
 # Their messages say all that an operator needs.
 EXPECTED = (InputError, OSError)
 
-Parameters = ParamSpec("Parameters")
 
 # The store's keys decide what is done, so Prefect neither caches nor keeps a result.
 plain_task = partial(task, cache_policy=NO_CACHE, persist_result=False)
 
 
-def explained(function: Callable[Parameters, State[Any]]) -> Callable[Parameters, State[Any]]:
+def explained[**Parameters](function: Callable[Parameters, State[Any]]) -> Callable[Parameters, State[Any]]:
     """An expected error ends the flow with its message and no traceback. A caller in Python still gets the error."""
 
     @wraps(function)

@@ -44,7 +44,7 @@ def test_inputs_may_be_read_only_and_are_left_unchanged(name):
         array.flags.writeable = False
     assert score_parts(*writable, [name]) == score_parts(*frozen, [name])
     assert all(array.flags.writeable for array in writable)
-    assert all(map(np.array_equal, writable, frozen))
+    assert all(map(np.array_equal, writable, frozen, strict=True))
 
 
 @each_metric

@@ -14,7 +14,7 @@ from torch.nn import functional
 from metarank_core.finetune.trainer import training_layout
 from metarank_core.zoo.loading import load_backbone
 from metarank_core.zoo.resolve import default_zoo, resolve_models
-from tests.zoo.kinds import KINDS, saved, tiny_timm
+from tests.zoo.kinds import KINDS, saved
 
 CLASSES = ["a", "b", "c"]
 
@@ -125,15 +125,6 @@ def test_a_saved_folder_is_a_candidate_with_its_head(make, pixels, tmp_path):
     (again,) = resolve_models([tmp_path])
     assert again.preprocessing == spec.preprocessing
     torch.testing.assert_close(load_backbone(again).logits(pixels), backbone.logits(pixels), atol=1e-4, rtol=1e-4)
-
-
-@torch.no_grad()
-def test_attention_biases_that_change_outside_training_mode_are_used(pixels):
-    backbone = load_backbone(tiny_timm("levit_128s", img_size=64, depth=[1, 1, 1]))
-    attention = next(module for module in backbone.network.modules() if hasattr(module, "attention_biases"))
-    backbone.logits(pixels)
-    attention.attention_biases.fill_(7)
-    assert attention.get_attention_biases(pixels.device).eq(7).all()
 
 
 @pytest.mark.parametrize("name", ["mobilenetv3_small_100.lamb_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"])

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @command("Choose a model")
-def inspect(settings: "Settings", reading: "ReadOptions", data: options.Data, as_json: options.Json = False) -> None:
+def inspect(settings: Settings, reading: ReadOptions, data: options.Data, as_json: options.Json = False) -> None:
     """Say how the data is read, and find unreadable files, duplicates, leaks and conflicting labels."""
     from metarank_cli.views.health import show_health
     from metarank_core.datasets.health import inspect_dataset
@@ -29,8 +29,8 @@ def inspect(settings: "Settings", reading: "ReadOptions", data: options.Data, as
 
 @command("Build a history")
 def register(
-    settings: "Settings",
-    reading: "ReadOptions",
+    settings: Settings,
+    reading: ReadOptions,
     data: options.Data,
     name: Annotated[str | None, typer.Option(help="Default: the name of the folder or file.")] = None,
     as_json: options.Json = False,

@@ -20,7 +20,7 @@ MAX_LISTED = 30
 
 @command("Build a history", *options.REFRESH_SETTINGS)
 def refresh(
-    settings: "Settings",
+    settings: Settings,
     datasets: Annotated[
         str | None, typer.Option(metavar="LIST", help="Only these registered datasets, with commas.")
     ] = None,
@@ -59,7 +59,7 @@ def _left_out(withdrawn: int, postponed: int) -> list[str]:
     return [f"{count:,} pairs {reason}." for reason, count in reasons.items() if count]
 
 
-def _show_plan(store: "Store", settings: "Settings", force: bool, datasets: list[str], as_json: bool) -> None:
+def _show_plan(store: Store, settings: Settings, force: bool, datasets: list[str], as_json: bool) -> None:
     from metarank_core.jobs.refresh.estimate import estimate
     from metarank_core.jobs.refresh.plan import plan_refresh
 
@@ -77,7 +77,7 @@ def _show_plan(store: "Store", settings: "Settings", force: bool, datasets: list
 
 
 @command("Build a history", "objective")
-def fit(settings: "Settings", as_json: options.Json = False) -> None:
+def fit(settings: Settings, as_json: options.Json = False) -> None:
     """Fit the selector to the current snapshot."""
     from metarank_flows.launch import run_fit
 
@@ -87,7 +87,7 @@ def fit(settings: "Settings", as_json: options.Json = False) -> None:
 
 @command("Build a history", "objective")
 def import_(
-    settings: "Settings",
+    settings: Settings,
     accuracies: Annotated[
         Path, typer.Option(metavar="CSV", help="Columns: dataset, model, accuracy, and perhaps recipe.")
     ],
@@ -115,7 +115,7 @@ def import_(
 
 @command("Build a history", "objective")
 def backtest(
-    settings: "Settings",
+    settings: Settings,
     quick: Annotated[bool, typer.Option("--quick", help="Leave out the rival selectors and the scenarios.")] = False,
     snapshot: options.Snapshot = None,
     as_json: options.Json = False,

@@ -24,7 +24,7 @@ HEADINGS = {
 
 @command("Choose a model", "models", "objective")
 def models(
-    settings: "Settings",
+    settings: Settings,
     limits: dict[str, Any],
     names: Annotated[
         list[str] | None, typer.Argument(help="As for --models, such as 'convnext_*', or auto for the shortlist.")
@@ -78,7 +78,7 @@ def _cell(key: str, value: Any) -> object:
     return "-" if value is None else value
 
 
-def _datasets_by_model(settings: "Settings") -> dict[str, int]:
+def _datasets_by_model(settings: Settings) -> dict[str, int]:
     from metarank_core.jobs.history.fit import history_of
     from metarank_core.metadb.snapshots import answering_snapshot
 

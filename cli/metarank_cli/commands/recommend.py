@@ -31,8 +31,8 @@ _verifying = partial(typer.Option, rich_help_panel="Fine-tuning the favourites")
 
 @command("Choose a model", "models", "objective", "view", "recipe", "steps")
 def recommend(
-    settings: "Settings",
-    reading: "ReadOptions",
+    settings: Settings,
+    reading: ReadOptions,
     limits: dict[str, Any],
     data: options.Data,
     method: Method = "fused",
@@ -67,7 +67,7 @@ def recommend(
 
 @command("Choose a model", "models")
 def demo(
-    settings: "Settings", method: Method = "fused", report: options.Report = None, as_json: options.Json = False
+    settings: Settings, method: Method = "fused", report: options.Report = None, as_json: options.Json = False
 ) -> None:
     """Rank the models for 400 handwritten digits that come with scikit-learn."""
     from metarank_core.jobs.recommend.demo import demo_dataset
@@ -77,7 +77,7 @@ def demo(
 
 
 def _run(
-    settings: "Settings", data: str, arguments: Sequence[str], report: Path | None, as_json: bool, **asked: Any
+    settings: Settings, data: str, arguments: Sequence[str], report: Path | None, as_json: bool, **asked: Any
 ) -> None:
     from metarank_core.jobs.recommend import entry
 
@@ -98,7 +98,7 @@ def _run(
             say(f"The report is in {report}.")
 
 
-def _show(result: "Recommendation", steps: dict[str, str]) -> None:
+def _show(result: Recommendation, steps: dict[str, str]) -> None:
     say(f"{wording.headline(result)} ({result.dataset}: {wording.size_of(result.health)})", "bold")
     for sentence in wording.summary(result):
         say(sentence)
@@ -122,7 +122,7 @@ def _show(result: "Recommendation", steps: dict[str, str]) -> None:
         say(f"{purpose}: {line}", "cyan", wrap=False)
 
 
-def _next_steps(result: "Recommendation", arguments: Sequence[str]) -> dict[str, str]:
+def _next_steps(result: Recommendation, arguments: Sequence[str]) -> dict[str, str]:
     """What to do next, and the line that does it."""
     if result.verification and result.verification.weights:
         return {"Use the winner": shlex.join(["metarank", "predict", result.verification.weights, "PICTURES"])}

@@ -18,7 +18,7 @@ Number = Annotated[int, typer.Argument(metavar="N", help="A number that `metaran
 
 
 @command("Keep a store")
-def status(settings: "Settings", as_json: options.Json = False) -> None:
+def status(settings: Settings, as_json: options.Json = False) -> None:
     """Count the store's datasets and its finished and failed pairs."""
     from metarank_core.jobs.history.status import status
 
@@ -37,7 +37,7 @@ def status(settings: "Settings", as_json: options.Json = False) -> None:
 
 
 @command("Keep a store")
-def snapshots(settings: "Settings", as_json: options.Json = False) -> None:
+def snapshots(settings: Settings, as_json: options.Json = False) -> None:
     """List the snapshots. With --json, also where their Parquet tables are."""
     from metarank_core.metadb.snapshots import all_snapshots
 
@@ -66,7 +66,7 @@ def snapshots(settings: "Settings", as_json: options.Json = False) -> None:
 
 
 @command("Keep a store")
-def rollback(settings: "Settings", number: Number, as_json: options.Json = False) -> None:
+def rollback(settings: Settings, number: Number, as_json: options.Json = False) -> None:
     """Go back to a snapshot's datasets and results. Rolling back to a later one undoes it."""
     from metarank_core.jobs.history import curate
 
@@ -77,7 +77,7 @@ def rollback(settings: "Settings", number: Number, as_json: options.Json = False
 
 
 @command("Keep a store")
-def pin(settings: "Settings", number: Number, as_json: options.Json = False) -> None:
+def pin(settings: Settings, number: Number, as_json: options.Json = False) -> None:
     """Answer every recommendation from one snapshot, while refreshes go on."""
     from metarank_core.jobs.history import curate
 
@@ -88,7 +88,7 @@ def pin(settings: "Settings", number: Number, as_json: options.Json = False) -> 
 
 
 @command("Keep a store")
-def unpin(settings: "Settings", as_json: options.Json = False) -> None:
+def unpin(settings: Settings, as_json: options.Json = False) -> None:
     """Answer from the current snapshot again."""
     from metarank_core.jobs.history import curate
 
@@ -98,7 +98,7 @@ def unpin(settings: "Settings", as_json: options.Json = False) -> None:
 
 @command("Keep a store")
 def remove(
-    settings: "Settings",
+    settings: Settings,
     name: Annotated[str, typer.Argument(help="A registered, verified or imported dataset.")],
     as_json: options.Json = False,
 ) -> None:
@@ -116,7 +116,7 @@ def remove(
 
 @command("Keep a store", "objective")
 def export(
-    settings: "Settings",
+    settings: Settings,
     folder: Annotated[Path, typer.Argument(file_okay=False, help="Where to write the tables.")],
     snapshot: options.Snapshot = None,
     as_json: options.Json = False,
@@ -132,7 +132,7 @@ def export(
 
 @command("Keep a store")
 def clean(
-    settings: "Settings",
+    settings: Settings,
     older_than: Annotated[
         float | None,
         typer.Option(parser=options.parse_seconds, metavar="TIME", help="Keep what was in use since. Default: 7d."),

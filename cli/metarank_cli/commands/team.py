@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @command("Run it for a team", *options.REFRESH_SETTINGS)
 def serve(
-    settings: "Settings",
+    settings: Settings,
     host: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1. Any other needs PREFECT_SERVER_API_AUTH_STRING."),
@@ -51,7 +51,7 @@ def serve(
 
 @command("Run it for a team", *options.REFRESH_SETTINGS)
 def deploy(
-    settings: "Settings",
+    settings: Settings,
     work_pool: Annotated[str, typer.Option(metavar="NAME", help="A work pool of the server at PREFECT_API_URL.")],
     image: Annotated[str | None, typer.Option(help="An image with MetaRank, for a Docker or Kubernetes pool.")] = None,
     as_json: options.Json = False,
@@ -64,7 +64,7 @@ def deploy(
 
 
 @command("Run it for a team", "models", "scheduler")
-def doctor(settings: "Settings", as_json: options.Json = False) -> None:
+def doctor(settings: Settings, as_json: options.Json = False) -> None:
     """Check the device, driver, weights, store and cluster, with a remedy for each problem. Exits 1 if there is one."""
     from metarank_deployments.doctor import examine
 

@@ -32,8 +32,8 @@ Folder = Annotated[Path, typer.Argument(help="The folder that `train` wrote.", s
 
 @command("Train a model", "models", "objective", "view")
 def train(
-    settings: "Settings",
-    reading: "ReadOptions",
+    settings: Settings,
+    reading: ReadOptions,
     limits: dict[str, Any],
     data: options.Data,
     budget: Annotated[
@@ -96,7 +96,7 @@ def predict(
     predictions: list[Prediction] = []
     skipped: list[Skipped] = []
 
-    def classify() -> "Iterator[Prediction]":
+    def classify() -> Iterator[Prediction]:
         with progress_bars() if table or as_json else nullcontext(silent) as progress:
             for each in Predictor(model).stream(paths, progress):
                 if isinstance(each, tuple):
@@ -127,7 +127,7 @@ def predict(
 
 @command("Train a model")
 def evaluate(
-    settings: "Settings", reading: "ReadOptions", model: Folder, data: options.Data, as_json: options.Json = False
+    settings: Settings, reading: ReadOptions, model: Folder, data: options.Data, as_json: options.Json = False
 ) -> None:
     """Evaluate a trained model on labelled images that it was not trained on."""
     from metarank_core.jobs.evaluate import load
@@ -158,7 +158,7 @@ def evaluate(
         say("These are the hardest classes; --json has them all.", "dim")
 
 
-def _show(result: "TrainResult", usage: str) -> None:
+def _show(result: TrainResult, usage: str) -> None:
     say(result.headline, "bold")
     say(result.summary)
     for note in result.notes[:MAX_NOTES]:

@@ -23,7 +23,7 @@ class Scale:
         return (value - self.low) / (self.high - self.low)
 
     @classmethod
-    def of_percentages(cls, values: Sequence[float]) -> "Scale":
+    def of_percentages(cls, values: Sequence[float]) -> Scale:
         step = next(step for step in (1, 2, 5, 10, 20, 25) if max(values) - min(values) <= 4 * step)
         low = min(math.floor(min(values) / step) * step, 100 - step)
         high = max(math.ceil(max(values) / step) * step, low + step)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import get_args
 
 from metarank_core.datasets.names import clean, loosely
 from metarank_core.errors import InputError
@@ -29,8 +29,6 @@ MAX_TABLE_BYTES = 2**29
 # A text column with more values than this names things, and is no meta-feature.
 MAX_CATEGORIES = 50
 TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-
-Key = TypeVar("Key", bound=tuple[object, ...])
 
 
 @dataclass(frozen=True)
@@ -226,7 +224,9 @@ def _check_one_unit(table: Table, names: list[str], values: list[float | None]) 
         )
 
 
-def _by_key(table: Table, keys: Iterable[Key], values: Iterable[float | None], notes: list[str]) -> dict[Key, float]:
+def _by_key[Key: tuple[object, ...]](
+    table: Table, keys: Iterable[Key], values: Iterable[float | None], notes: list[str]
+) -> dict[Key, float]:
     """Gaps are left out and exact repeats count once. Repeats that disagree are refused."""
     found: dict[Key, tuple[int, float]] = {}
     gaps = 0

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def recommend(
-    data: "str | Path | Features",
+    data: str | Path | Features,
     models: Models | None = None,
     *,
     method: str = "fused",
@@ -181,7 +181,7 @@ def _for_pictures(
 def _for_features(
     store: Store,
     snapshot: Snapshot,
-    given: "Features",
+    given: Features,
     models: Models | None,
     request: Request,
     settings: Settings,

@@ -114,7 +114,7 @@ class Health(Part):
     conflicts: list[tuple[PathText, ...]] = []
 
     @classmethod
-    def of(cls, inspection: "Inspection") -> Self:
+    def of(cls, inspection: Inspection) -> Self:
         return cls.model_validate(inspection, from_attributes=True)
 
 
@@ -187,7 +187,7 @@ class Recommendation(Part):
         """The points that fine-tuning the recommended model should add to the frozen model's."""
         return round(self.best.expected_accuracy - self.frozen.accuracy, 2)
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """A row for each model, best first, with those over the limits last."""
         import pandas as pd
 

@@ -14,7 +14,7 @@ VIEWS = {"whole": "the whole of each picture", "crop": "the central square of ea
 WORTHWHILE = 1.5
 
 
-def headline(result: "Recommendation") -> str:
+def headline(result: Recommendation) -> str:
     if result.verification and result.verification.winner:
         how = " without fine-tuning" if result.verification.frozen else ", which won the fine-tuning"
         return f"Use {result.verification.winner}{how}"
@@ -23,7 +23,7 @@ def headline(result: "Recommendation") -> str:
     return "The models tie" if result.tied else f"Use {result.best.name}"
 
 
-def summary(result: "Recommendation") -> list[str]:
+def summary(result: Recommendation) -> list[str]:
     """What to expect, and what to do about it."""
     sentences: list[str | None] = [_expectation(result), _frozen(result)]
     if result.beats_guessing:
@@ -31,7 +31,7 @@ def summary(result: "Recommendation") -> list[str]:
     return [sentence for sentence in sentences if sentence]
 
 
-def cautions(result: "Recommendation") -> list[str]:
+def cautions(result: Recommendation) -> list[str]:
     """What is wrong with the data, or was with the run."""
     frozen, found = result.frozen, [*result.health.warnings]
     if frozen.held_out_differs:
@@ -51,7 +51,7 @@ def cautions(result: "Recommendation") -> list[str]:
     ]
 
 
-def table(result: "Recommendation") -> tuple[list[str], list[list[str]]]:
+def table(result: Recommendation) -> tuple[list[str], list[list[str]]]:
     """The header and a row for each model, those over the limits last. A heading that starts with > is numeric."""
     models = [*result.models, *result.over_limits]
     columns = 6 if any(model.latency_ms for model in models) else 5
@@ -59,7 +59,7 @@ def table(result: "Recommendation") -> tuple[list[str], list[list[str]]]:
     return header[:columns], [cells(model)[:columns] for model in models]
 
 
-def cells(model: "RankedModel") -> list[str]:
+def cells(model: RankedModel) -> list[str]:
     return [
         model.name + (" *" if model.on_front else "") + ("" if model.pictures else " (not run)"),
         f"{model.expected_accuracy:.1f}%",
@@ -70,7 +70,7 @@ def cells(model: "RankedModel") -> list[str]:
     ]
 
 
-def verification_table(verification: "Verification") -> tuple[list[str], list[list[str]]]:
+def verification_table(verification: Verification) -> tuple[list[str], list[list[str]]]:
     rows = [
         [
             run.name,
@@ -83,7 +83,7 @@ def verification_table(verification: "Verification") -> tuple[list[str], list[li
     return ["fine-tuned", f">test {OBJECTIVES[verification.objective]}", ">steps", "outcome"], rows
 
 
-def legend(result: "Recommendation") -> str:
+def legend(result: Recommendation) -> str:
     models = [*result.models, *result.over_limits]
     parts = [
         f"After fine-tuning with the recipe '{result.recipe}'.",
@@ -95,7 +95,7 @@ def legend(result: "Recommendation") -> str:
     return " ".join(part for part in parts if part)
 
 
-def size_of(health: "Health") -> str:
+def size_of(health: Health) -> str:
     return f"{len(health.classes):,} classes, {sum(health.splits['train'].values()):,} training pictures"
 
 
@@ -103,7 +103,7 @@ def millions(parameters: float | None) -> str:
     return f"{parameters / 1e6:.1f}M" if parameters else "-"
 
 
-def named_limits(limits: "Limits") -> str:
+def named_limits(limits: Limits) -> str:
     parts = [
         limits.max_parameters and f"at most {limits.max_parameters / 1e6:g}M parameters",
         limits.max_latency_ms and f"at most {limits.max_latency_ms:g} ms a picture",
@@ -116,7 +116,7 @@ def percent(value: float) -> str:
     return f"{value:.1f}%" if 98.5 < value < 100 or value < 1.5 else f"{value:.0f}%"
 
 
-def _expectation(result: "Recommendation") -> str:
+def _expectation(result: Recommendation) -> str:
     best, guessing = result.best, f"Guessing scores {percent(result.baseline)}."
     if not (result.beats_guessing or best.measured):
         return f"{guessing} Nothing that the models see tells the classes apart, so fine-tuning is unlikely to help."
@@ -130,7 +130,7 @@ def _expectation(result: "Recommendation") -> str:
     return f"Once fine-tuned, it should {claim} (probably {percent(best.low)} to {percent(best.high)}). {guessing}"
 
 
-def _frozen(result: "Recommendation") -> str:
+def _frozen(result: Recommendation) -> str:
     frozen = result.frozen
     pictures = (
         "training pictures that it had not seen" if frozen.judged_on == "train" else f"{frozen.judged_on} pictures"
@@ -144,7 +144,7 @@ def _frozen(result: "Recommendation") -> str:
     return f"{measured}. The figures build on that: fine-tuning {verdict}."
 
 
-def _more_pictures(result: "Recommendation") -> str | None:
+def _more_pictures(result: Recommendation) -> str | None:
     curve = sorted(result.frozen.learning_curve.items())
     if len(curve) < 2:
         return None
@@ -158,7 +158,7 @@ def _more_pictures(result: "Recommendation") -> str | None:
     return "More labelled pictures of the same kind would add little."
 
 
-def _cost_of_limits(result: "Recommendation") -> str | None:
+def _cost_of_limits(result: Recommendation) -> str | None:
     if not result.over_limits:
         return None
     limit, best = named_limits(result.limits), max(result.over_limits, key=lambda model: model.expected_accuracy)
@@ -167,6 +167,6 @@ def _cost_of_limits(result: "Recommendation") -> str | None:
     return f"Your limit ({limit}) costs {result.given_up:.1f} points against {best.name}, which has {best.over_limit}."
 
 
-def _rivals(result: "Recommendation") -> str | None:
+def _rivals(result: Recommendation) -> str | None:
     others = [name for name in result.shortlist if name != result.best.name]
     return f"{listed(others, 2)} could turn out as good." if others and not result.tied else None

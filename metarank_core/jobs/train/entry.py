@@ -172,11 +172,11 @@ def _view(store: Store, dataset: Dataset, settings: Settings, clock: Clock, seco
         with clock.paused():
             download(default_zoo()[meta.ENCODER])
         return Scorer(store, dataset, ExtractorPool(settings.precision, settings.device)).view
-    except (InputError, OSError):  # no encoder, no store, or too few pictures to compare the views on
+    except InputError, OSError:  # no encoder, no store, or too few pictures to compare the views on
         return "whole"
 
 
-def _exported(trials: "Trials", images: Sequence[Any], result: TrainResult) -> dict[str, Any]:
+def _exported(trials: Trials, images: Sequence[Any], result: TrainResult) -> dict[str, Any]:
     from metarank_core.model.export import export_onnx
 
     path = trials.output / folder.ONNX_FILE

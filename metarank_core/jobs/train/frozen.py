@@ -72,11 +72,11 @@ class Rows:
     sizes: Floats
     objective: Objective
 
-    def __getitem__(self, rows: slice | Array) -> "Rows":
+    def __getitem__(self, rows: slice | Array) -> Rows:
         views = [view[rows] for view in self.views]
         return replace(self, views=views, labels=self.labels[rows], groups=self.groups[rows])
 
-    def __add__(self, other: "Rows") -> "Rows":
+    def __add__(self, other: Rows) -> Rows:
         views = [np.concatenate(pair) for pair in zip(self.views, other.views, strict=True)]
         return replace(
             self, views=views, labels=np.r_[self.labels, other.labels], groups=np.r_[self.groups, other.groups]
@@ -111,7 +111,7 @@ class FrozenModel:
     out_of_fold: Evaluation
 
     @classmethod
-    def fit(cls, spec: ModelSpec, rows: Rows, chosen: Sequence[int] | None = None) -> "FrozenModel":
+    def fit(cls, spec: ModelSpec, rows: Rows, chosen: Sequence[int] | None = None) -> FrozenModel:
         return cls(spec, rows, *rows.fit(chosen))
 
     @property

@@ -33,7 +33,8 @@ HELD_OUT_SHARES = {"test": 0.25, "validation": 0.1}
 def stratified(pictures: Sequence[Picture]) -> list[Picture]:
     """In a seeded order of which every beginning is a fair sample."""
     order = sample_order([picture.label for picture in pictures])
-    return [pictures[row] for row in (*order, *np.setdiff1d(np.arange(len(pictures)), order))]
+    rest = np.setdiff1d(np.arange(len(pictures)), order)
+    return [pictures[int(row)] for row in (*order, *rest)]
 
 
 def shuffled(pictures: Sequence[Picture]) -> list[Picture]:

@@ -44,7 +44,7 @@ class Candidate:
     validated: Sequence[Picture]
     frozen: FrozenModel | None = None
 
-    def paired_with(self, other: "Candidate") -> tuple[Evaluation, Evaluation] | None:
+    def paired_with(self, other: Candidate) -> tuple[Evaluation, Evaluation] | None:
         """Both evaluations, on the validation images that both models saw. None if there are none."""
         if not (self.validation and other.validation):
             return None

@@ -92,7 +92,7 @@ class MetricSelector:
         weights = equations.retrieval_weights(similarities * self.weights)
         retrieved = equations.retrieved_utilities(weights, self.utilities)
         best = np.argsort(-retrieved, kind="stable")
-        usable = (~np.isnan(scores)).sum(axis=1) >= min(2, any_known(scores, axis=0).sum())
+        usable = (~np.isnan(scores)).sum(axis=1) >= min(2, int(any_known(scores, axis=0).sum()))
         shortlisted = best[usable[best]][:RETRIEVED_METRICS]
         if not len(shortlisted):
             return None
