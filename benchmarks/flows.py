@@ -18,10 +18,10 @@ from pathlib import Path
 
 import psutil
 
-from metarank_core.jobs.history.register import register
 from metarank_core.jobs.refresh.plan import plan_refresh
 from metarank_core.metadb.checksummed import write_record
 from metarank_core.metadb.commits import gather
+from metarank_core.metadb.register import register
 from metarank_core.metadb.store import Store
 from metarank_core.settings import Settings, load_settings
 from metarank_flows.cluster import local_cluster

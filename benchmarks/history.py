@@ -8,8 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from metarank_core.jobs.history.fit import fitted_selector
 from metarank_core.jobs.history.imports import import_results
+from metarank_core.metadb.fit import fitted_selector
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.settings import load_settings

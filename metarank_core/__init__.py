@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from metarank_core.jobs.history.record import record_result
     from metarank_core.jobs.recommend.entry import recommend
     from metarank_core.jobs.recommend.features import Features, extract_features
-    from metarank_core.jobs.recommend.result import Recommendation
     from metarank_core.jobs.train.entry import train
-    from metarank_core.jobs.train.result import TrainResult
     from metarank_core.metrics import register_metric, score_features
+    from metarank_core.ranking.result import Recommendation
+    from metarank_core.trials.result import TrainResult
     from metarank_core.zoo.modules import from_module
 
 __all__ = [
@@ -41,11 +41,11 @@ _HOMES = {
     "Features": "jobs.recommend.features",
     "InputError": "errors",
     "ReadOptions": "datasets",
-    "Recommendation": "jobs.recommend.result",
+    "Recommendation": "ranking.result",
     "extract_features": "jobs.recommend.features",
     "from_module": "zoo.modules",
     "recommend": "jobs.recommend.entry",
-    "TrainResult": "jobs.train.result",
+    "TrainResult": "trials.result",
     "TrainedModel": "jobs.evaluate",
     "load": "jobs.evaluate",
     "train": "jobs.train.entry",

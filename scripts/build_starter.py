@@ -15,17 +15,17 @@ import pandas as pd
 
 from metarank_core.datasets import Dataset, open_dataset
 from metarank_core.features.pool import ExtractorPool
-from metarank_core.jobs.history.register import pack
-from metarank_core.jobs.recommend.scoring import Scorer, score_versions
 from metarank_core.metadb.checksummed import read_result, write_result
 from metarank_core.metadb.keys import accuracy_path, description_path, scores_path
 from metarank_core.metadb.records import Accuracy, Provenance, Result, Scores
+from metarank_core.metadb.register import pack
 from metarank_core.metadb.snapshots import Catalogue, DatasetEntry
 from metarank_core.metadb.starter import STARTER
 from metarank_core.metadb.store import Store
 from metarank_core.metadb.tables import parquet_of, tables_of
 from metarank_core.metrics.objectives import objective_value
 from metarank_core.metrics.registry import builtin_metrics
+from metarank_core.ranking.scoring import Scorer, score_versions
 from metarank_core.recipe import DEFAULT_RECIPE, Recipe, Training
 from metarank_core.samples import FIRST_SAMPLE
 from metarank_core.zoo.resolve import default_zoo

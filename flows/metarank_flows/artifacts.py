@@ -13,14 +13,14 @@ from prefect.client.schemas.sorting import ArtifactSort
 from metarank_core.errors import InputError
 from metarank_core.jobs.inbox.arrivals import Receipt
 from metarank_core.jobs.inbox.attempts import Job, Problem
-from metarank_core.jobs.recommend import wording
-from metarank_core.jobs.recommend.result import Recommendation
 from metarank_core.jobs.refresh.work import Work
 from metarank_core.keys import content_key
 from metarank_core.metadb.history import Knowledge
 from metarank_core.metadb.records import Failure
 from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.store import Store
+from metarank_core.ranking import wording
+from metarank_core.ranking.result import Recommendation
 from metarank_core.recipe import Objective
 from metarank_core.selection.backtest.folds import utilities
 from metarank_core.selection.backtest.results import Backtest

@@ -13,11 +13,11 @@ from prefect_dask.client import PrefectDaskClient
 from metarank_core.errors import InputError
 from metarank_core.jobs.inbox.arrivals import answer_job, answer_registered, store_answer
 from metarank_core.jobs.inbox.attempts import Job, RetryableError, attempt
-from metarank_core.jobs.recommend import wording
-from metarank_core.jobs.recommend.result import Recommendation
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.metadb.weights import share_weights
+from metarank_core.ranking import wording
+from metarank_core.ranking.result import Recommendation
 from metarank_core.settings import Settings
 from metarank_core.zoo.resolve import resolve_models
 from metarank_flows.artifacts import publish_problem, publish_ranking

@@ -9,7 +9,7 @@ from torch import nn
 from metarank_core.datasets import Dataset, Picture, ReadOptions
 from metarank_core.datasets.dataset import counted, some
 from metarank_core.errors import InputError
-from metarank_core.jobs.recommend.entry import open_data
+from metarank_core.metadb.opening import open_data
 from metarank_core.metadb.store import Store
 from metarank_core.model.folder import SPLITS_FILE
 from metarank_core.model.predictor import Predictor

@@ -9,6 +9,7 @@ from typing import Self
 import pandas as pd
 
 from metarank_core.metadb.keys import first_path, imported_key
+from metarank_core.metadb.selectors import Known
 from metarank_core.metadb.snapshots import DatasetEntry, Snapshot
 from metarank_core.metadb.starter import STARTER, starter_catalogue
 from metarank_core.metadb.store import Store
@@ -77,11 +78,12 @@ class Knowledge:
             models=self.tables["models"].drop_duplicates("model", keep="last").set_index("model")[MODEL_FACTS],
         )
 
-    def measured(self, objective: Objective) -> dict[str, dict[str, dict[str, float]]]:
-        """Accuracies by dataset, then recipe, then model. Imported ones may be of other pictures, and are left out."""
-        known: dict[str, dict[str, dict[str, float]]] = {}
+    def measured(self, objective: Objective) -> dict[str, dict[str, dict[str, Known]]]:
+        """Results by dataset, then recipe, then model. Imported ones may be of other pictures, and are left out."""
+        known: dict[str, dict[str, dict[str, Known]]] = {}
         for row in self._accuracies(objective).dropna(subset="steps").itertuples():
-            known.setdefault(row.dataset, {}).setdefault(row.recipe, {})[row.model] = row.accuracy
+            result = Known(row.accuracy, None if pd.isna(row.validation) else row.validation)
+            known.setdefault(row.dataset, {}).setdefault(row.recipe, {})[row.model] = result
         return known
 
     def _accuracies(self, objective: Objective) -> pd.DataFrame:

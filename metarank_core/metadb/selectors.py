@@ -23,12 +23,20 @@ _ARRAY = "$array"
 
 
 @dataclasses.dataclass(frozen=True)
+class Known:
+    """What fine-tuning a model reached on the test split, and on the validation split if there was one."""
+
+    test: float
+    validation: float | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Measured:
     # Either may show that a dataset is worth comparing with this one picture by picture.
     signature: str
     sizes: dict[str, int]
     # By recipe, then model.
-    accuracies: dict[str, dict[str, float]]
+    results: dict[str, dict[str, Known]]
 
 
 @dataclasses.dataclass(frozen=True)

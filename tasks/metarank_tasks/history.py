@@ -1,8 +1,8 @@
 """Tasks that run in the flow's own process: they gather and learn."""
 
 from metarank_core.errors import InputError
-from metarank_core.jobs.history.fit import fitted_selector, history_of
 from metarank_core.metadb.commits import gather
+from metarank_core.metadb.fit import fitted_selector, history_of
 from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.selection.backtest.folds import backtest

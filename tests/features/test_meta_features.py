@@ -5,7 +5,7 @@ from metarank_core.datasets import open_dataset
 from metarank_core.features import meta
 from metarank_core.features.outputs import Outputs
 from metarank_core.features.pool import ExtractorPool
-from metarank_core.jobs.recommend.scoring import Scorer
+from metarank_core.ranking.scoring import Scorer
 from tests.support import write_shapes
 
 

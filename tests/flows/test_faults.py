@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from metarank_core.jobs.history.register import register
 from metarank_core.jobs.history.status import status
 from metarank_core.metadb.commits import gather, gathered_results
 from metarank_core.metadb.keys import FEATURES, SCORES, pack_path
+from metarank_core.metadb.register import register
 from metarank_core.metadb.snapshots import all_snapshots, current_snapshot
 from metarank_core.metadb.store import Store, StoreError
 from metarank_core.metadb.tables import is_whole

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from metarank_core.errors import InputError
-from metarank_core.jobs.history.register import register
 from metarank_core.jobs.history.status import status
+from metarank_core.metadb.register import register
 from metarank_core.metadb.store import Store
 from metarank_core.settings import load_settings
 from metarank_deployments.serving import serve

@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 
 from metarank_core import recommend, register_metric
 from metarank_core.features.device import working_device
-from metarank_core.jobs.history.register import register
 from metarank_core.jobs.history.status import status
 from metarank_core.jobs.inbox.arrivals import Watcher
 from metarank_core.metadb.keys import FEATURES, WEIGHTS
+from metarank_core.metadb.register import register
 from metarank_core.metadb.selectors import load_fitted
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store

@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from metarank_core import Features, ReadOptions, recommend
-from metarank_core.jobs.recommend import wording
+from metarank_core.ranking import wording
 from metarank_core.zoo.resolve import default_zoo, resolve_models
 from tests.support import write_shapes
 

@@ -3,9 +3,9 @@ import pytest
 
 from metarank_core import InputError
 from metarank_core.jobs.history.export import export_tables
-from metarank_core.jobs.history.fit import history_of
 from metarank_core.jobs.history.imports import import_results
-from metarank_core.jobs.history.register import register
+from metarank_core.metadb.fit import history_of
+from metarank_core.metadb.register import register
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.settings import load_settings

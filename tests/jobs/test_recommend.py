@@ -10,12 +10,13 @@ from torch import nn
 
 from metarank_core import Features, InputError, extract_features, from_module, recommend
 from metarank_core.features.extractor import Extractor
-from metarank_core.jobs.history.fit import history_of
 from metarank_core.jobs.history.status import status
-from metarank_core.jobs.recommend import wording
-from metarank_core.jobs.recommend.scoring import Scorer
+from metarank_core.metadb.fit import history_of
+from metarank_core.metadb.selectors import Known
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metrics import score_parts
+from metarank_core.ranking import ranked, wording
+from metarank_core.ranking.scoring import Scorer
 from metarank_core.settings import load_settings
 from metarank_core.zoo.catalogue import prior
 from metarank_core.zoo.resolve import default_zoo, resolve_models
@@ -251,3 +252,16 @@ def test_of_hundreds_of_candidates_the_most_promising_few_are_run(shapes, store,
     assert 4 <= len(strangers) <= 12
     assert strangers[0] == max(prior(spec).mean for spec in specs) and strangers == sorted(strangers, reverse=True)
     assert result.best.name in scored
+
+
+def test_no_order_rests_on_a_test_split(shapes, tiny_zoo, store, monkeypatch):
+    def order(*results):
+        known = {spec.identity: result for spec, result in zip(resolve_models(tiny_zoo), results, strict=False)}
+        monkeypatch.setattr(ranked, "known_results", lambda *_: known)
+        for path in store.list("cache/answers"):
+            store.delete(path)
+        return [model.name for model in recommend(shapes, tiny_zoo, store=store.url).models]
+
+    assert order(Known(50, 90), Known(99, 80)) == ["mobilenet", "resnet"]
+    assert order(Known(99, 80), Known(50, 90)) == ["resnet", "mobilenet"]
+    assert order(Known(99, None), Known(50, None)) == order(Known(50, None), Known(99, None)) == order()

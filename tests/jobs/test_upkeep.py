@@ -9,14 +9,14 @@ from PIL import Image
 from metarank_core import InputError, recommend
 from metarank_core.jobs.history import curate
 from metarank_core.jobs.history.clean import clean
-from metarank_core.jobs.history.fit import history_of
 from metarank_core.jobs.history.record import record_result
-from metarank_core.jobs.history.register import register
 from metarank_core.jobs.history.status import status
 from metarank_core.jobs.refresh.estimate import estimate
 from metarank_core.jobs.refresh.plan import plan_refresh
 from metarank_core.jobs.refresh.worker import Worker
 from metarank_core.metadb.commits import gather
+from metarank_core.metadb.fit import history_of
+from metarank_core.metadb.register import register
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.settings import load_settings

@@ -10,10 +10,10 @@ import pytest
 
 from metarank_core import recommend
 from metarank_core.jobs.history import curate
-from metarank_core.jobs.history.fit import history_of
-from metarank_core.jobs.history.register import open_registered
 from metarank_core.jobs.history.status import status
 from metarank_core.jobs.refresh.plan import plan_refresh
+from metarank_core.metadb.fit import history_of
+from metarank_core.metadb.register import open_registered
 from metarank_core.metadb.snapshots import all_snapshots, answering_snapshot, current_snapshot
 from metarank_core.metadb.store import Store, StoreError
 from metarank_core.metadb.tables import is_whole, read_results

@@ -14,16 +14,16 @@ from metarank_core import InputError, ReadOptions
 from metarank_core.files import scratch_folder
 from metarank_core.jobs.history import curate
 from metarank_core.jobs.history.clean import clean
-from metarank_core.jobs.history.fit import history_of
-from metarank_core.jobs.history.register import open_registered, register
 from metarank_core.jobs.history.status import status
 from metarank_core.jobs.refresh.plan import plan_refresh
 from metarank_core.jobs.refresh.work import report_on
 from metarank_core.metadb.checksummed import read_result, write_record, write_result
 from metarank_core.metadb.commits import contribute, gather
+from metarank_core.metadb.fit import history_of
 from metarank_core.metadb.history import families
 from metarank_core.metadb.keys import snapshot_paths
 from metarank_core.metadb.records import Accuracy, Description, Scores
+from metarank_core.metadb.register import open_registered, register
 from metarank_core.metadb.snapshots import DatasetEntry, all_snapshots, current_snapshot, read_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.metrics.registry import builtin_metrics
@@ -165,7 +165,7 @@ def test_a_killed_registration_leaves_nothing_after_the_next(store, data, tmp_pa
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     killed = (
-        "import os, sys; from metarank_core.jobs.history.register import register, Store;"
+        "import os, sys; from metarank_core.metadb.register import register, Store;"
         "Store.exists = lambda *_: os.kill(os.getpid(), 9); register(Store(sys.argv[1]), sys.argv[2])"
     )
     ended = subprocess.run([sys.executable, "-c", killed, store.url, data], env=os.environ | {"TMPDIR": str(temporary)})

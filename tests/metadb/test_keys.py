@@ -6,12 +6,12 @@ import pytest
 
 from metarank_core.errors import InputError
 from metarank_core.jobs.history import curate
-from metarank_core.jobs.history.register import register
 from metarank_core.keys import content_key, named_key
 from metarank_core.metadb import keys
 from metarank_core.metadb.checksummed import read_record, write_record
 from metarank_core.metadb.commits import gather, gathered_results
 from metarank_core.metadb.records import Accuracy, Description, Failure, Imported, ImportedAccuracy, Provenance, Scores
+from metarank_core.metadb.register import register
 from metarank_core.metadb.snapshots import DatasetEntry, commit, current_snapshot
 from metarank_core.recipe import Recipe, Training
 from metarank_core.zoo.spec import ModelSpec, Preprocessing

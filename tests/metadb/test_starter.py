@@ -4,7 +4,7 @@ import numpy as np
 
 from metarank_core.jobs.refresh.work import MetricReference, Work
 from metarank_core.metadb.history import Knowledge, starter_history
-from metarank_core.metadb.selectors import Fitted, Measured, load_fitted, save_fitted
+from metarank_core.metadb.selectors import Fitted, Known, Measured, load_fitted, save_fitted
 from metarank_core.metrics.registry import builtin_metrics
 from metarank_core.recipe import Recipe, Training
 from metarank_core.selection.history_arrays import history_arrays
@@ -48,7 +48,7 @@ def test_a_fitted_selector_is_stored_whole(store):
         "accuracy",
         22,
         Selector.fit(history_arrays(starter_history())),
-        {"key": Measured("", {}, {"default": {"model": 91.5}})},
+        {"key": Measured("", {}, {"default": {"model": Known(91.5, None)}})},
     )
     save_fitted(store, fitted)
     np.testing.assert_equal(dataclasses.asdict(load_fitted(store, "key")), dataclasses.asdict(fitted))

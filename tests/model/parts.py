@@ -9,13 +9,13 @@ from metarank_core.datasets.splitting import training_splits
 from metarank_core.features.pixels import stack_crops
 from metarank_core.finetune.data import TrainingData
 from metarank_core.finetune.trainer import Trainer
-from metarank_core.jobs.train.frozen import FrozenModel, views_in
-from metarank_core.jobs.train.reading import ShrunkCopies
-from metarank_core.jobs.train.result import Trial
-from metarank_core.jobs.train.trials import Candidate, Trials
 from metarank_core.progress import silent
 from metarank_core.recipe import Recipe
 from metarank_core.settings import load_settings
+from metarank_core.trials.frozen import FrozenModel, views_in
+from metarank_core.trials.reading import ShrunkCopies
+from metarank_core.trials.result import Trial
+from metarank_core.trials.trials import Candidate, Trials
 
 CPU = torch.device("cpu")
 SIDE = 96

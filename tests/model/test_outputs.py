@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 from metarank_cli.main import app
 from metarank_core import InputError, ReadOptions, load, train
 from metarank_core.datasets import open_dataset
-from metarank_core.jobs.train.frozen import FrozenModel
 from metarank_core.model.folder import PRIVATE_FILES
+from metarank_core.trials.frozen import FrozenModel
 from tests.finetune.parts import untrained
 from tests.support import write_shapes
 

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from metarank_core import InputError, load, recommend
-from metarank_core.jobs.history.fit import history_of
-from metarank_core.jobs.history.register import open_registered
 from metarank_core.jobs.refresh.plan import plan_refresh
 from metarank_core.jobs.refresh.worker import Worker
 from metarank_core.metadb.commits import gather
+from metarank_core.metadb.fit import history_of
+from metarank_core.metadb.register import open_registered
 from metarank_core.metadb.snapshots import all_snapshots, current_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.metadb.tables import is_whole, read_results

@@ -13,7 +13,6 @@ import pytest
 
 from metarank_core.errors import InputError
 from metarank_core.jobs.history.curate import remove
-from metarank_core.jobs.history.register import register
 from metarank_core.jobs.inbox.arrivals import Watcher, admit, answer_job, list_inbox
 from metarank_core.jobs.inbox.attempts import (
     MAX_ATTEMPTS,
@@ -24,6 +23,7 @@ from metarank_core.jobs.inbox.attempts import (
     read_problem,
 )
 from metarank_core.metadb.keys import selector_path
+from metarank_core.metadb.register import register
 from metarank_core.metadb.selectors import selector_key
 from metarank_core.metadb.snapshots import commit, current_snapshot
 from metarank_core.metadb.store import Store, StoreError

@@ -16,13 +16,13 @@ import psutil
 import pytest
 
 from metarank_core.errors import InputError
-from metarank_core.jobs.history.register import register
 from metarank_core.jobs.history.status import status
-from metarank_core.jobs.recommend.result import Recommendation
 from metarank_core.metadb.keys import selector_path
+from metarank_core.metadb.register import register
 from metarank_core.metadb.selectors import selector_key
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store
+from metarank_core.ranking.result import Recommendation
 from metarank_core.settings import load_settings
 from metarank_deployments.definitions import deploy as deploy_to_pool
 from metarank_flows.events import store_tag

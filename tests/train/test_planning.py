@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.jobs.train.prospects import Prospects
 from metarank_core.jobs.train.search import Search, should_replace
-from metarank_core.jobs.train.trials import Candidate
 from metarank_core.jobs.train.tuning import Timetable
+from metarank_core.trials.trials import Candidate
 from metarank_core.zoo.resolve import resolve_models
 
 

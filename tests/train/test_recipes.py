@@ -11,11 +11,11 @@ from metarank_core import recommend
 from metarank_core.finetune.sweep import LearningRateSweep
 from metarank_core.finetune.trainer import Trainer
 from metarank_core.jobs.evaluate import load
-from metarank_core.jobs.history.register import register
+from metarank_core.jobs.recommend import verify
 from metarank_core.jobs.refresh import worker
 from metarank_core.jobs.refresh.plan import plan_refresh
-from metarank_core.jobs.train import verify
 from metarank_core.metadb.keys import CHECKPOINTS
+from metarank_core.metadb.register import register
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import StoreError
 from metarank_core.settings import load_settings

@@ -17,10 +17,11 @@ from metarank_core import InputError
 from metarank_core.features.extractor import Extractor
 from metarank_core.finetune.timed import TimedRun
 from metarank_core.jobs.evaluate import load
-from metarank_core.jobs.train import reading, search, tuning
+from metarank_core.jobs.train import search, tuning
 from metarank_core.jobs.train.entry import train
-from metarank_core.jobs.train.frozen import FrozenModel
 from metarank_core.keys import digest
+from metarank_core.trials import reading
+from metarank_core.trials.frozen import FrozenModel
 from metarank_core.zoo.resolve import resolve_models
 from tests.finetune.parts import Colours, colour_model, untrained
 from tests.support import write_shapes

@@ -12,7 +12,7 @@ import timm
 from huggingface_hub import constants
 
 from metarank_core import InputError
-from metarank_core.jobs.recommend.request import Limits
+from metarank_core.ranking.request import Limits
 from metarank_core.zoo import catalogue
 from metarank_core.zoo.catalogue import gmacs, kin_learning_rates, prior, published
 from metarank_core.zoo.entries import ZooEntry

@@ -9,7 +9,7 @@ from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import save
 
 from metarank_core import InputError
-from metarank_core.jobs.recommend.request import Limits
+from metarank_core.ranking.request import Limits
 from metarank_core.zoo import resolve
 from metarank_core.zoo.catalogue import download_bytes
 from metarank_core.zoo.hub import ModelUnavailable, weights_revision

@@ -19,8 +19,8 @@ def inspect(settings: Settings, reading: ReadOptions, data: options.Data, as_jso
     """Say how the data is read, and find unreadable files, duplicates, leaks and conflicting labels."""
     from metarank_cli.views.health import show_health
     from metarank_core.datasets.health import inspect_dataset
-    from metarank_core.jobs.recommend.entry import open_data
-    from metarank_core.jobs.recommend.result import Health
+    from metarank_core.metadb.opening import open_data
+    from metarank_core.ranking.result import Health
 
     with open_data(open_store(settings), data, reading) as dataset, progress_bars() as progress:
         health = Health.of(inspect_dataset(dataset, partial(progress, "Reading pictures")))
@@ -36,7 +36,7 @@ def register(
     as_json: options.Json = False,
 ) -> None:
     """Copy a dataset into the store, for the next refresh to fine-tune every model on."""
-    from metarank_core.jobs.history import register as registering
+    from metarank_core.metadb import register as registering
 
     with progress_bars() as progress:
         result = registering.register(open_store(settings), data, name, reading, progress)

@@ -122,7 +122,8 @@ def backtest(
 ) -> None:
     """Hold out each dataset of the history in turn, and compare the ways of ranking its models."""
     from metarank_cli.views.backtest import show_backtest
-    from metarank_core.jobs.history.fit import history_of, with_task_embeddings
+    from metarank_core.jobs.history.embeddings import with_task_embeddings
+    from metarank_core.metadb.fit import history_of
     from metarank_core.metadb.snapshots import answering_snapshot
     from metarank_core.selection.backtest import folds
 

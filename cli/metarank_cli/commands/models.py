@@ -33,7 +33,7 @@ def models(
     as_json: options.Json = False,
 ) -> None:
     """List the candidates within the limits, with their size, licence and download."""
-    from metarank_core.jobs.recommend.request import Request
+    from metarank_core.ranking.request import Request
     from metarank_core.zoo.catalogue import download_bytes, gmacs
     from metarank_core.zoo.resolve import resolve_models
 
@@ -79,7 +79,7 @@ def _cell(key: str, value: Any) -> object:
 
 
 def _datasets_by_model(settings: Settings) -> dict[str, int]:
-    from metarank_core.jobs.history.fit import history_of
+    from metarank_core.metadb.fit import history_of
     from metarank_core.metadb.snapshots import answering_snapshot
 
     store = open_store(settings)

@@ -13,11 +13,11 @@ from metarank_cli import options
 from metarank_cli.options import command, open_store
 from metarank_cli.terminal import print_json, print_table, progress_bars, say
 from metarank_core.errors import listed
-from metarank_core.jobs.recommend import wording
+from metarank_core.ranking import wording
 
 if TYPE_CHECKING:
     from metarank_core.datasets import ReadOptions
-    from metarank_core.jobs.recommend.result import Recommendation
+    from metarank_core.ranking.result import Recommendation
     from metarank_core.settings import Settings
 
 MAX_ROWS, MAX_CAUTIONS = 10, 6

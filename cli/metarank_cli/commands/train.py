@@ -18,9 +18,9 @@ from metarank_core.errors import InputError, listed
 
 if TYPE_CHECKING:
     from metarank_core.datasets import ReadOptions, Skipped
-    from metarank_core.jobs.train.result import TrainResult
     from metarank_core.model.results import Prediction
     from metarank_core.settings import Settings
+    from metarank_core.trials.result import TrainResult
 
 # A budget covers the whole command.
 STARTED = time.monotonic()
@@ -63,7 +63,7 @@ def train(
         _show(result, usage)
     if report:
         from metarank_cli.report.page import thumbnails, write_page
-        from metarank_core.jobs.recommend.entry import open_data
+        from metarank_core.metadb.opening import open_data
 
         with open_data(open_store(settings), data, reading) as dataset:
             pictures = thumbnails(dataset, [mistake.path for mistake in result.judgement.mistakes])

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from metarank_core.jobs.recommend.request import Limits
-from metarank_core.jobs.recommend.result import RankedModel
+from metarank_core.ranking.request import Limits
+from metarank_core.ranking.result import RankedModel
 
 WIDTH, HEIGHT = 480, 300
 LEFT, RIGHT, TOP, BOTTOM = 40, 18, 14, 42

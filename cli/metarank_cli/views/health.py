@@ -1,8 +1,8 @@
 """How a dataset was read."""
 
 from metarank_cli.terminal import print_table, say
-from metarank_core.jobs.recommend import wording
-from metarank_core.jobs.recommend.result import Health
+from metarank_core.ranking import wording
+from metarank_core.ranking.result import Health
 
 MAX_CLASSES = 20
 MAX_SKIPPED = 10

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from metarank_core.datasets.names import loosely
 from metarank_core.errors import InputError
-from metarank_core.jobs.history.fit import history_of
+from metarank_core.metadb.fit import history_of
 from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.selection.backtest.folds import utilities

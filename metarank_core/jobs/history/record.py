@@ -7,15 +7,15 @@ from metarank_core.datasets import ReadOptions
 from metarank_core.errors import InputError
 from metarank_core.features.pool import ExtractorPool
 from metarank_core.files import scratch_folder
-from metarank_core.jobs.history.register import pack
-from metarank_core.jobs.recommend.entry import open_data
-from metarank_core.jobs.recommend.scoring import Scorer
-from metarank_core.jobs.refresh.worker import scores_record, scoring_provenance
 from metarank_core.metadb.commits import contribute
 from metarank_core.metadb.keys import description_path, imported_path, scores_path
+from metarank_core.metadb.opening import open_data
 from metarank_core.metadb.records import Imported, ImportedAccuracy, Result
+from metarank_core.metadb.register import pack
 from metarank_core.metadb.store import Store
 from metarank_core.metrics import available_metrics
+from metarank_core.ranking.records import scores_record, scoring_provenance
+from metarank_core.ranking.scoring import Scorer
 from metarank_core.settings import load_settings
 from metarank_core.zoo.resolve import resolve_models
 

@@ -10,7 +10,6 @@ from datetime import datetime
 from metarank_core.datasets.names import clean, is_clutter
 from metarank_core.errors import InputError, listed
 from metarank_core.jobs.inbox.attempts import Job, without_key
-from metarank_core.jobs.recommend.result import Recommendation
 from metarank_core.keys import content_key
 from metarank_core.metadb.keys import (
     ARRIVALS,
@@ -32,6 +31,7 @@ from metarank_core.metadb.snapshots import (
     snapshot_numbers,
 )
 from metarank_core.metadb.store import Store
+from metarank_core.ranking.result import Recommendation
 from metarank_core.settings import Settings
 from metarank_core.zoo.spec import ModelSpec
 
@@ -83,7 +83,7 @@ def list_inbox(store: Store) -> list[Arrival]:
 
 
 def admit(settings: Settings, arrival: Arrival) -> Receipt:
-    from metarank_core.jobs.history.register import register
+    from metarank_core.metadb.register import register
 
     if arrival.unfinished:
         raise InputError(f"The upload of {clean(arrival.unfinished)} has not finished.")
@@ -112,10 +112,10 @@ def answer_job(entry: DatasetEntry) -> Job:
 
 def answer_registered(settings: Settings, entry: DatasetEntry, specs: Sequence[ModelSpec]) -> Recommendation:
     from metarank_core.datasets.packs import DamagedPack
-    from metarank_core.jobs.history.register import forget_download, open_registered
-    from metarank_core.jobs.recommend.entry import answer
-    from metarank_core.jobs.recommend.request import Request
+    from metarank_core.metadb.register import forget_download, open_registered
     from metarank_core.metadb.weights import with_shared_weights
+    from metarank_core.ranking.answer import answer
+    from metarank_core.ranking.request import Request
 
     store = Store(settings.store, settings.outage_seconds)
     local = [with_shared_weights(store, spec) for spec in specs]

@@ -15,14 +15,14 @@ from metarank_core.errors import InputError, cause_of, listed
 from metarank_core.features import meta
 from metarank_core.features.outputs import Outputs
 from metarank_core.features.pool import ExtractorPool
-from metarank_core.jobs.recommend.result import Health
-from metarank_core.jobs.recommend.scoring import Advance, images_for
 from metarank_core.metrics import score_parts
 from metarank_core.metrics.classifier import views_of
 from metarank_core.metrics.frozen import Measurement, Rows, measure
 from metarank_core.metrics.inputs import checked_matrix
 from metarank_core.metrics.rows import row_hashes
 from metarank_core.progress import Progress, silent
+from metarank_core.ranking.result import Health
+from metarank_core.ranking.scoring import Advance, images_for
 from metarank_core.samples import SAMPLE_SIZES
 from metarank_core.settings import Precision, load_settings
 from metarank_core.zoo.resolve import Models, resolve_models

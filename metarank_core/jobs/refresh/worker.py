@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Sequence
 from functools import cached_property
 
 from metarank_core.datasets.packs import DamagedPack
@@ -11,21 +10,19 @@ from metarank_core.errors import cause_of
 from metarank_core.features.device import working_device
 from metarank_core.features.pool import ExtractorPool
 from metarank_core.finetune.data import TrainerCache, TrainingData
-from metarank_core.finetune.evaluation import Evaluation
-from metarank_core.finetune.sweep import LearningRateSweep, Outcome
-from metarank_core.jobs.history.register import forget_download, open_registered
-from metarank_core.jobs.recommend.scoring import Scorer
+from metarank_core.finetune.sweep import LearningRateSweep
 from metarank_core.jobs.refresh.plan import KEPT_PICTURES
 from metarank_core.jobs.refresh.work import Work, WorkReport, report_on
 from metarank_core.metadb.checksummed import read_arrays, read_result, write_arrays, write_result
 from metarank_core.metadb.keys import CHECKPOINTS, checkpoint_path, is_cache
-from metarank_core.metadb.records import Accuracy, Provenance, Result, Scores
+from metarank_core.metadb.records import Accuracy, Result
+from metarank_core.metadb.register import forget_download, open_registered
 from metarank_core.metadb.store import Store
 from metarank_core.metadb.weights import with_shared_weights
 from metarank_core.metrics import load_metric
-from metarank_core.recipe import Training
+from metarank_core.ranking.records import accuracy_record, scores_record, scoring_provenance
+from metarank_core.ranking.scoring import Scorer
 from metarank_core.settings import Precision
-from metarank_core.zoo.spec import ModelSpec
 
 log = logging.getLogger("metarank")
 
@@ -139,32 +136,3 @@ def _advance_with_checkpoints(sweep: LearningRateSweep, store: Store, path: str)
             write_arrays(store, path, sweep.checkpoint())
             due = time.monotonic() + max(CHECKPOINT_SECONDS, (time.monotonic() - began) / CHECKPOINT_SHARE)
         sweep.advance(sweep.training.steps, due + sweep.step_seconds)
-
-
-def scoring_provenance(precision: Precision, device: str = "auto") -> Provenance:
-    return Provenance.here(str(working_device(device)), ExtractorPool(precision, device).arithmetic, precision)
-
-
-def scores_record(
-    scorer: Scorer, dataset: str, spec: ModelSpec, metrics: Sequence[str], provenance: Provenance, view: str = "auto"
-) -> Scores:
-    return scorer.record(dataset, spec, metrics).model_copy(update={"view": view, "provenance": provenance})
-
-
-def accuracy_record(
-    dataset: str, spec: ModelSpec, training: Training, outcome: Outcome, precision: Precision
-) -> Accuracy:
-    def figure(found: Evaluation) -> float | None:
-        return None if found.diverged else found.value(training.objective)
-
-    return Accuracy(
-        provenance=Provenance.here(outcome.device, outcome.arithmetic, precision),
-        dataset=dataset,
-        model=spec,
-        training=training,
-        accuracy=figure(outcome.test),
-        learning_rate=outcome.rate,
-        validation={rate: figure(found) for rate, found in outcome.validation.items()},
-        test_size=len(outcome.test),
-        seconds=outcome.seconds,
-    )

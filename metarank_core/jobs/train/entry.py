@@ -13,21 +13,21 @@ from pydantic import ValidationError
 from metarank_core.datasets import Dataset, ReadOptions
 from metarank_core.errors import InputError, cause_of, explain_invalid
 from metarank_core.files import slug
-from metarank_core.jobs.recommend.entry import open_data
-from metarank_core.jobs.recommend.request import Limits
-from metarank_core.jobs.train.card import write_result
-from metarank_core.jobs.train.clock import Clock
-from metarank_core.jobs.train.result import TrainResult
+from metarank_core.metadb.opening import open_data
 from metarank_core.metadb.store import Store
 from metarank_core.model import folder
 from metarank_core.progress import Progress, silent
+from metarank_core.ranking.request import Limits
 from metarank_core.recipe import View
 from metarank_core.settings import Settings, load_settings
+from metarank_core.trials.card import write_result
+from metarank_core.trials.clock import Clock
+from metarank_core.trials.result import TrainResult
 from metarank_core.zoo.resolve import Models, default_zoo, resolve_models
 from metarank_core.zoo.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from metarank_core.jobs.train.trials import Trials
+    from metarank_core.trials.trials import Trials
 
 DEFAULT_BUDGET = 300
 # Importing torch and loading a network take about this long, and exporting one as long again.
@@ -104,10 +104,10 @@ def _train(
     from metarank_core.features.device import working_device
     from metarank_core.finetune.data import TrainingData
     from metarank_core.finetune.pictures import decoding_side
-    from metarank_core.jobs.train import reading
     from metarank_core.jobs.train.favourites import Favourites
     from metarank_core.jobs.train.search import Search
-    from metarank_core.jobs.train.trials import Trials
+    from metarank_core.trials import reading
+    from metarank_core.trials.trials import Trials
 
     device, side = working_device(settings.device), max(decoding_side(spec.preprocessing) for spec in specs)
     with closing(reading.ShrunkCopies(dataset, side)) as copies:
@@ -161,8 +161,8 @@ def _view(store: Store, dataset: Dataset, settings: Settings, clock: Clock, seco
     """As a recommendation chooses it, or the whole picture if there is no time to find out."""
     from metarank_core.features import meta
     from metarank_core.features.pool import ExtractorPool
-    from metarank_core.jobs.recommend.scoring import VIEW_SAMPLE, Scorer
     from metarank_core.jobs.train.favourites import download
+    from metarank_core.ranking.scoring import VIEW_SAMPLE, Scorer
 
     if settings.view != "auto":
         return settings.view

@@ -11,19 +11,19 @@ from PIL import Image
 from metarank_core.errors import InputError, cause_of
 from metarank_core.features.extractor import Extractor
 from metarank_core.features.latency import latency_ms
-from metarank_core.jobs.history.fit import fitted_selector
-from metarank_core.jobs.recommend.request import Limits
-from metarank_core.jobs.train.clock import Clock
-from metarank_core.jobs.train.frozen import MIN_ROWS
-from metarank_core.jobs.train.trials import Trials
+from metarank_core.metadb.fit import fitted_selector
 from metarank_core.metadb.snapshots import answering_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.metrics import score_parts
+from metarank_core.ranking.request import Limits
 from metarank_core.samples import FIRST_SAMPLE, PROBE, QUICK_PROBE, QUICK_SIDE
 from metarank_core.selection.fused.ranker import FusedRanker
 from metarank_core.selection.history import Target
 from metarank_core.selection.history_arrays import candidates_of
 from metarank_core.settings import Settings
+from metarank_core.trials.clock import Clock
+from metarank_core.trials.frozen import MIN_ROWS
+from metarank_core.trials.trials import Trials
 from metarank_core.zoo import hub
 from metarank_core.zoo.catalogue import gmacs
 from metarank_core.zoo.spec import ModelSpec

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from metarank_core.finetune.timed import Effort
-from metarank_core.jobs.train.frozen import FrozenModel
 from metarank_core.recipe import View
+from metarank_core.trials.frozen import FrozenModel
 from metarank_core.zoo.spec import ModelSpec
 
 # The shortcuts of a run: the share of the side that it trains at, and of the stages that stay frozen.

@@ -6,15 +6,15 @@ import time
 from dataclasses import dataclass
 
 from metarank_core.errors import cause_of
-from metarank_core.jobs.train.clock import Clock
 from metarank_core.jobs.train.favourites import Favourites, Speed
-from metarank_core.jobs.train.frozen import MAX_ROWS, MIN_ROWS, Extraction, FrozenModel
 from metarank_core.jobs.train.prospects import DECISIVE_HEADROOM, Option, Prospects
-from metarank_core.jobs.train.result import Trial
-from metarank_core.jobs.train.trials import Candidate, Trials
 from metarank_core.jobs.train.tuning import Timetable, fine_tune
 from metarank_core.recipe import Objective
 from metarank_core.samples import FIRST_SAMPLE, QUICK_SIDE
+from metarank_core.trials.clock import Clock
+from metarank_core.trials.frozen import MAX_ROWS, MIN_ROWS, Extraction, FrozenModel
+from metarank_core.trials.result import Trial
+from metarank_core.trials.trials import Candidate, Trials
 from metarank_core.zoo.spec import ModelSpec
 
 # Of the spare time: the most for the first frozen model, and what counts as so little that it needs no deciding.

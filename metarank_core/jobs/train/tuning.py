@@ -12,10 +12,10 @@ from metarank_core.finetune.heads import FIRST_FIT, fit_head, set_head
 from metarank_core.finetune.pictures import DecodedPictures
 from metarank_core.finetune.timed import TimedRun
 from metarank_core.finetune.trainer import Trainer
-from metarank_core.jobs.train.frozen import MAX_ROWS, MIN_ROWS
 from metarank_core.jobs.train.prospects import Option
-from metarank_core.jobs.train.result import Trial
-from metarank_core.jobs.train.trials import Candidate, Trials
+from metarank_core.trials.frozen import MAX_ROWS, MIN_ROWS
+from metarank_core.trials.result import Trial
+from metarank_core.trials.trials import Candidate, Trials
 
 # The most pictures that still help a run, unless they are fewer than the first epochs or more than the second.
 MAX_DRAWS, MIN_EPOCHS, MAX_EPOCHS = 6400, 10, 60

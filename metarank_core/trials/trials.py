@@ -15,10 +15,6 @@ from metarank_core.features.extractor import Extractor
 from metarank_core.finetune.data import TrainingData
 from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.finetune.pictures import labels_of
-from metarank_core.jobs.train.card import write_result
-from metarank_core.jobs.train.frozen import Extraction, FrozenModel, Rows, views_in
-from metarank_core.jobs.train.reading import ShrunkCopies, stratified
-from metarank_core.jobs.train.result import TrainResult, Trial
 from metarank_core.metrics.arrays import Floats
 from metarank_core.metrics.classifier import Array
 from metarank_core.metrics.objectives import guessing_value, interval
@@ -31,6 +27,10 @@ from metarank_core.progress import Progress
 from metarank_core.results import SkippedFile
 from metarank_core.settings import Settings
 from metarank_core.spreadsheets import write_csv
+from metarank_core.trials.card import write_result
+from metarank_core.trials.frozen import Extraction, FrozenModel, Rows, views_in
+from metarank_core.trials.reading import ShrunkCopies, stratified
+from metarank_core.trials.result import TrainResult, Trial
 from metarank_core.version import __version__
 from metarank_core.zoo.spec import ModelSpec
 

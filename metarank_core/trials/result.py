@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from metarank_core.jobs.recommend.wording import OBJECTIVES
 from metarank_core.model.record import KINDS, Kind
 from metarank_core.model.results import Judgement
+from metarank_core.ranking.wording import OBJECTIVES
 from metarank_core.recipe import Objective
 from metarank_core.results import Part, PathText, SkippedFile
 

@@ -16,7 +16,6 @@ from metarank_core.errors import InputError, cause_of
 from metarank_core.features import meta
 from metarank_core.features.outputs import Outputs
 from metarank_core.features.pool import ExtractorPool
-from metarank_core.jobs.recommend.result import Health
 from metarank_core.keys import content_key
 from metarank_core.metadb import keys
 from metarank_core.metadb.checksummed import read_arrays, read_record, write_arrays, write_record
@@ -25,6 +24,7 @@ from metarank_core.metadb.store import Store, StoreError
 from metarank_core.metrics import score_parts, select_metrics
 from metarank_core.metrics.classifier import is_clearly_better, views_of
 from metarank_core.metrics.frozen import Measurement, Rows, measure
+from metarank_core.ranking.result import Health
 from metarank_core.recipe import Objective, View
 from metarank_core.samples import FIRST_SAMPLE, PROBE, QUICK_PROBE, QUICK_SIDE, SAMPLE_SIZES
 from metarank_core.zoo import catalogue

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from metarank_core.errors import listed
 
 if TYPE_CHECKING:
-    from metarank_core.jobs.recommend.request import Limits
-    from metarank_core.jobs.recommend.result import Health, RankedModel, Recommendation, Verification
+    from metarank_core.ranking.request import Limits
+    from metarank_core.ranking.result import Health, RankedModel, Recommendation, Verification
 
 OBJECTIVES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "macro_f1": "macro F1"}
 VIEWS = {"whole": "the whole of each picture", "crop": "the central square of each picture"}

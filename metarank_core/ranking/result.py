@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import computed_field
 
-from metarank_core.jobs.recommend import wording
-from metarank_core.jobs.recommend.request import Limits
+from metarank_core.ranking import wording
+from metarank_core.ranking.request import Limits
 from metarank_core.recipe import Objective, View
 from metarank_core.results import Part, PathText, SkippedFile
 

@@ -1,16 +1,13 @@
 """Fit a selector to a snapshot's history, once."""
 
 from collections import defaultdict
-from dataclasses import replace
-
-import pandas as pd
 
 from metarank_core.datasets import Dataset
 from metarank_core.datasets.packs import pack_key
 from metarank_core.datasets.reading import read_all
 from metarank_core.metadb.history import Knowledge
 from metarank_core.metadb.keys import dataset_key
-from metarank_core.metadb.selectors import Fitted, Measured, load_fitted, save_fitted, selector_key
+from metarank_core.metadb.selectors import Fitted, Known, Measured, load_fitted, save_fitted, selector_key
 from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.recipe import Objective
@@ -38,8 +35,8 @@ def fitted_selector(store: Store, snapshot: Snapshot, settings: Settings) -> Fit
         datasets=len(history.datasets),
         selector=Selector.fit(history_arrays(history)),
         measured={
-            key: Measured(signatures.get(key, ""), knowledge.datasets[key].sizes, accuracies)
-            for key, accuracies in knowledge.measured(settings.objective).items()
+            key: Measured(signatures.get(key, ""), knowledge.datasets[key].sizes, results)
+            for key, results in knowledge.measured(settings.objective).items()
         },
     )
     save_fitted(store, fitted)
@@ -50,13 +47,13 @@ def history_of(store: Store, snapshot: Snapshot, settings: Settings) -> History:
     return Knowledge.of(store, snapshot, starter=settings.starter).history(settings.objective)
 
 
-def known_accuracies(fitted: Fitted, dataset: Dataset, signature: str, recipe: str) -> dict[str, float]:
+def known_results(fitted: Fitted, dataset: Dataset, signature: str, recipe: str) -> dict[str, Known]:
     """By model, of fine-tuning on these very pictures. They are all read only if the history may have them."""
     sizes = {split: len(pictures) for split, pictures in dataset.splits.items()}
     likely = {
-        key: known.accuracies[recipe]
+        key: known.results[recipe]
         for key, known in fitted.measured.items()
-        if recipe in known.accuracies and (known.signature == signature or known.sizes == sizes)
+        if recipe in known.results and (known.signature == signature or known.sizes == sizes)
     }
     if not likely:
         return {}
@@ -64,21 +61,6 @@ def known_accuracies(fitted: Fitted, dataset: Dataset, signature: str, recipe: s
     for split, loaded, _ in read_all(dataset, unreadable=[]):
         splits[split].append((loaded.picture, loaded.digest))
     return dict(likely.get(dataset_key({split: pack_key(each) for split, each in splits.items()}), {}))
-
-
-def with_task_embeddings(store: Store, snapshot: Snapshot, history: History, settings: Settings) -> History:
-    """With Task2Vec for the registered datasets, which only the full back-test compares."""
-    from metarank_core.features.pool import ExtractorPool
-    from metarank_core.jobs.history.register import open_registered
-    from metarank_core.jobs.recommend.scoring import Scorer
-
-    extractors, embeddings = ExtractorPool(settings.precision, settings.device), {}
-    for entry in (entry for entry in snapshot.catalogue.active() if entry.key in history.datasets.index):
-        with open_registered(store, entry) as dataset:
-            embeddings[entry.key] = Scorer(store, dataset, extractors).task_embedding()
-    return replace(
-        history, meta_features=pd.DataFrame.from_dict(embeddings, "index").combine_first(history.meta_features)
-    )
 
 
 def _best_history(knowledge: Knowledge, objective: Objective) -> tuple[Objective, History]:

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from metarank_core.errors import InputError, cause_of, listed
-from metarank_core.jobs.recommend import result
-from metarank_core.jobs.recommend.request import Request
-from metarank_core.jobs.recommend.scoring import Advance
-from metarank_core.metadb.selectors import Fitted
+from metarank_core.metadb.selectors import Fitted, Known
 from metarank_core.metadb.store import StoreError
 from metarank_core.metrics.frozen import Measurement
 from metarank_core.metrics.registry import available_metrics, builtin_metrics
 from metarank_core.progress import Progress
+from metarank_core.ranking import result
+from metarank_core.ranking.request import Request
+from metarank_core.ranking.scoring import Advance
 from metarank_core.recipe import View
 from metarank_core.samples import FIRST_SAMPLE, PROBE, QUICK_PROBE, QUICK_SIDE, SAMPLE_SIZES
 from metarank_core.selection import METHODS
@@ -129,10 +129,11 @@ class Ranking:
                 return model, measurement
 
     def recommendation(
-        self, anchor: ModelFacts, measurement: Measurement, measured: Mapping[str, float], device: str | None
+        self, anchor: ModelFacts, measurement: Measurement, known: Mapping[str, Known], device: str | None
     ) -> result.Recommendation:
-        """`measured` holds the accuracies of models that were fine-tuned on this very dataset, with this recipe."""
+        """`known` holds the results of models that were fine-tuned on this very dataset, with this recipe."""
         objective, summary = self._objective, measurement.summary(self._objective)
+        measured = {identity: each.test for identity, each in known.items()}
         allowed = self._candidates(self._scores.keys() - self._over.keys())
         forecast, whole = (
             self._selector.forecast(candidates, anchor.identity, summary, measured, self._request.method)
@@ -140,6 +141,9 @@ class Ranking:
         )
         chances, front = {each.model: each.chance_best for each in forecast.models}, self._front(whole.models)
         rows = [self._row(each, chances.get(each.model, 0), each.model in front) for each in whole.models]
+        if known and forecast.method == "fused":
+            order = self._order_without_test_results(known)
+            rows.sort(key=lambda row: order.index(row.name))
         within, over = ([row for row in rows if bool(row.over_limit) == side] for side in (False, True))
         figure, health = measurement.figure(objective), self._source.health()
         return result.Recommendation(
@@ -186,6 +190,17 @@ class Ranking:
             snapshot=self._fitted.snapshot,
             selector=self._fitted.key,
         )
+
+    def _order_without_test_results(self, known: Mapping[str, Known]) -> list[str]:
+        """The names in the fused ranker's order. Models with a validation result share their places by that."""
+        candidates = self._candidates(self._models)
+        order = [
+            candidates.zoo.names[model]
+            for model in np.argsort(-self._selector.fused.predict(candidates), kind="stable")
+        ]
+        validation = {each: found for each in order if each in known and (found := known[each].validation) is not None}
+        best_first = iter(sorted(validation, key=lambda each: -validation[each]))
+        return [self._models[next(best_first) if each in validation else each].name for each in order]
 
     def _scored(self, model: ModelFacts, metrics: Sequence[str], advance: Advance) -> dict[str, float]:
         scores = self._source.scores(model, self._size, metrics, advance, quick=self._is_quick)

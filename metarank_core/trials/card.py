@@ -6,10 +6,10 @@ from pathlib import Path
 from metarank_core.datasets.own_files import RECORD_FILE
 from metarank_core.errors import listed
 from metarank_core.files import atomic_write
-from metarank_core.jobs.train.result import TrainResult
 from metarank_core.model.folder import CARD_FILE, CLASSIFIER_FILE, ONNX_FILE, PRIVATE_FILES, read_record
 from metarank_core.model.record import KINDS, ModelRecord
 from metarank_core.spreadsheets import write_csv
+from metarank_core.trials.result import TrainResult
 
 
 def write_result(folder: Path, result: TrainResult) -> None:

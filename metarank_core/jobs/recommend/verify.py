@@ -16,17 +16,10 @@ from metarank_core.files import slug
 from metarank_core.finetune.data import TrainingData
 from metarank_core.finetune.halving import SuccessiveHalving, TrialResult
 from metarank_core.finetune.pictures import decoding_side, with_view
-from metarank_core.jobs.recommend.result import Verification, VerifiedModel
-from metarank_core.jobs.recommend.scoring import Scorer
-from metarank_core.jobs.refresh.worker import accuracy_record, scores_record, scoring_provenance
-from metarank_core.jobs.train import reading
-from metarank_core.jobs.train.clock import Clock
-from metarank_core.jobs.train.frozen import MAX_ROWS
-from metarank_core.jobs.train.result import Trial
-from metarank_core.jobs.train.trials import Candidate, Trials
 from metarank_core.metadb import keys
 from metarank_core.metadb.commits import contribute
 from metarank_core.metadb.records import Result
+from metarank_core.metadb.selectors import Known
 from metarank_core.metadb.snapshots import DatasetEntry
 from metarank_core.metadb.store import Store
 from metarank_core.metrics import available_metrics
@@ -34,8 +27,16 @@ from metarank_core.metrics.objectives import guessing_value
 from metarank_core.model import folder
 from metarank_core.model.predictor import Tested
 from metarank_core.progress import Progress
+from metarank_core.ranking.records import accuracy_record, scores_record, scoring_provenance
+from metarank_core.ranking.result import Verification, VerifiedModel
+from metarank_core.ranking.scoring import Scorer
 from metarank_core.recipe import Training
 from metarank_core.settings import Settings
+from metarank_core.trials import reading
+from metarank_core.trials.clock import Clock
+from metarank_core.trials.frozen import MAX_ROWS
+from metarank_core.trials.result import Trial
+from metarank_core.trials.trials import Candidate, Trials
 from metarank_core.zoo.spec import ModelSpec
 
 # The largest shares of a budget for reading the pictures, for the frozen model, and for testing that.
@@ -48,6 +49,8 @@ class Verifier:
     scorer: Scorer
     settings: Settings
     progress: Progress
+    # By identity, of the runs that were completed.
+    results: dict[str, Known] = field(default_factory=dict)
     _notes: list[str] = field(default_factory=list)
 
     def verify(self, specs: Sequence[ModelSpec], budget: float | None, output: Path | None) -> Verification:
@@ -87,6 +90,9 @@ class Verifier:
                 None if not run.outcome or run.outcome.test.diverged else run.outcome.test.value(training.objective)
             )
             status = "diverged" if run.outcome and accuracy is None else run.status
+            if run.outcome and status == "complete" and accuracy is not None:
+                validation = run.outcome.validation[run.outcome.rate].value(training.objective)
+                self.results[run.spec.identity] = Known(accuracy, validation)
             runs[run.spec.name] = VerifiedModel(
                 name=run.spec.name, status=status, steps=run.steps, accuracy=accuracy, reason=run.reason
             )

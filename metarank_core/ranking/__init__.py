@@ -1,0 +1,1 @@
+"""Score and rank the candidates on one dataset, for every job that needs that."""
