@@ -8,6 +8,7 @@ import s3fs
 from hypothesis import settings
 
 from metarank_core.metadb.store import Store
+from metarank_core.zoo import hub  # noqa: F401  (it limits the timeouts of tests that download through timm)
 from tests.support import TINY_ZOO, S3Server, write_shapes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)

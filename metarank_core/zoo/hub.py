@@ -10,6 +10,10 @@ from metarank_core.errors import InputError, cause_of
 from metarank_core.zoo.spec import ModelSpec
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json")
+# A very long timeout is a usual way to ask for none, but the hub's HTTP client overflows past 24 days.
+LONGEST_TIMEOUT = 24 * 3600
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, LONGEST_TIMEOUT)
 
 
 class ModelUnavailable(InputError):
@@ -95,7 +99,8 @@ def _locate(repository: str, names: Sequence[str], revision: str | None) -> tupl
     with _explaining(repository):
         for name in names:
             with suppress(EntryNotFoundError):
-                return name, str(get_hf_file_metadata(hf_hub_url(repository, name, revision=revision)).commit_hash)
+                url = hf_hub_url(repository, name, revision=revision)
+                return name, str(get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).commit_hash)
     raise NoSuchModel(f"The repository {repository} has no {' or '.join(names)}.")
 
 

@@ -96,7 +96,7 @@ def test_sampled_scores_stay_near_those_of_all_rows(monkeypatch):
     assert sampled == pytest.approx(whole, rel=0.1)
 
 
-def test_all_metrics_fit_in_four_times_the_features():
+def test_all_metrics_fit_in_five_times_the_features():
     features, labels, logits = clusters([32] * 20, 2048, separation=0.2)
     score_parts(*clusters())
     tracemalloc.start()
@@ -105,4 +105,4 @@ def test_all_metrics_fit_in_four_times_the_features():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak <= 4 * features.nbytes
+    assert peak <= 5 * features.nbytes

@@ -1,6 +1,9 @@
 import json
+import os
 import pickle
 import shutil
+import subprocess
+import sys
 
 import pytest
 import timm
@@ -161,3 +164,17 @@ def test_a_transformers_model_that_was_cached_without_its_card_works_offline(hub
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     (spec,) = resolve_models("lab/vit")
     assert load_backbone(spec).embed(torch.zeros(1, 3, 64, 64)).features.shape == (1, 16)
+
+
+def test_a_timeout_of_many_years_does_not_stop_a_download(hub, tmp_path):
+    hub.repositories["lab/model"] = {"config.json": b"{}"}
+    program = f"""
+from metarank_core.zoo import hub
+assert hub.constants.ENDPOINT == {hub.url!r}
+hub.download("lab/model", ["config.json"])
+"""
+    variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "2000000000"}
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | variables | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, check=True
+    )
+    assert ("GET", "lab/model", "config.json") in hub.requests
