@@ -111,6 +111,12 @@ class Settings(BaseSettings):
         path = settings_file()
         return init_settings, env_settings, InitSettingsSource(settings_cls, _settings_in(path) if path else {})
 
+    @property
+    def stated_recipe(self) -> dict[str, Any]:
+        """The fields of the recipe that the user has set."""
+        stated = self.recipes.get(self.recipe, Recipe()).model_dump(exclude_unset=True, exclude_none=True)
+        return stated | ({"steps": self.steps} if self.steps else {})
+
     def training(self, pictures: int) -> Training:
         """How a dataset with this many training pictures is fine-tuned."""
         recipe = self.recipes.get(self.recipe, Recipe())

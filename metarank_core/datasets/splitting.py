@@ -1,7 +1,7 @@
 """The training, validation and test pictures of a fine-tuning run."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -59,9 +59,15 @@ _Ties = dict[_Item, int]
 
 
 def training_splits(
-    dataset: Dataset, seed: int = 0, progress: Callable[[int, int], object] | None = None
+    dataset: Dataset,
+    seed: int = 0,
+    progress: Callable[[int, int], object] | None = None,
+    learnt: Collection[Picture] = (),
 ) -> TrainingSplits:
-    """The user's splits, and seeded stratified ones for those that are missing. Reads every picture once."""
+    """The user's splits, and seeded stratified ones for those that are missing. Reads every picture once.
+
+    Images that a starting model has `learnt` are never held out, and nor are their copies and groups.
+    """
     unreadable: list[Skipped] = []
     hashes = {
         _Item(loaded.picture.label, loaded.digest, loaded.picture, split): loaded.image_hash
@@ -77,6 +83,11 @@ def training_splits(
     given = bucketed(sorted(hashes), attrgetter("split"))
     train, validation, test = (given.get(split, []) for split in SPLITS)
     validation, test = (_of_trained_classes(items, train, notes) for items in (validation, test))
+    known = {ties[item] for item in hashes if item.picture in learnt}
+    if flattering := [item for item in validation + test if ties[item] in known]:
+        notes.append(f"Trained on {counted(len(flattering), 'held-out image')} that the starting model has learnt.")
+        train += flattering
+        validation, test = ([item for item in items if ties[item] not in known] for items in (validation, test))
     if validation and not test:
         validation, test = [], validation
         notes.append("The validation split serves as the test split.")
@@ -84,18 +95,23 @@ def training_splits(
     train = _without(train, validation + test, ties, "training", notes)
 
     if train and not (validation and test):
-        groups = list(bucketed(train, ties.__getitem__).values())
+        kept = [item for item in train if ties[item] in known]
+        groups = list(bucketed((item for item in train if ties[item] not in known), ties.__getitem__).values())
         groups.sort(key=lambda group: content_key(seed, min(item.digest for item in group)))
         if not test:
-            test, groups = _hold_out(groups, TEST_SHARE * len(train), at_least_one=True)
+            test, groups = _hold_out(groups, TEST_SHARE * (len(train) - len(kept)), at_least_one=True)
             notes.append(f"Held out {counted(len(test), 'training picture')} as the test split.")
         size = min(VALIDATION_SHARE * sum(map(len, groups)), MAX_VALIDATION_SIZE)
         validation, groups = _hold_out(groups, size, at_least_one=False)
         notes.append(f"Held out {counted(len(validation), 'training picture')} for validation.")
-        train = [item for group in groups for item in group]
+        train = kept + [item for group in groups for item in group]
 
     validation, test = (_of_trained_classes(items, train, notes) for items in (validation, test))
     classes = tuple(sorted({item.label for item in train}))
+    if known and not test:
+        raise InputError(
+            f"The starting model has learnt the images of {dataset.name}, so none is left to test on. Add new ones."
+        )
     if len(classes) < 2 or not test:
         raise InputError(
             f"{dataset.name} has too few distinct pictures to fine-tune: that needs two classes to train on, "

@@ -4,7 +4,7 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
@@ -15,6 +15,8 @@ from metarank_core.settings import cache_folder
 from metarank_core.zoo.spec import ModelSpec
 
 WARM_UP_RUNS, TIMED_RUNS = 2, 7
+# In place of a device: the network as it is exported, in ONNX Runtime on the CPU.
+EXPORTED = "onnx"
 # Timing a machine once while it is busy should not mislead for long.
 REMEMBERED_SECONDS = 24 * 3600
 
@@ -46,15 +48,33 @@ def _measure(spec: ModelSpec, name: str) -> float:
     import torch
 
     from metarank_core.features.device import working_device
+    from metarank_core.features.tracing import traced
     from metarank_core.zoo.loading import load_backbone
 
+    backbone, picture = load_backbone(spec), torch.zeros(1, *spec.preprocessing.shape)
+    if name == EXPORTED:
+        return onnx_latency_ms(traced(backbone.network, picture), spec)
     device = working_device(name)
-    backbone, picture = load_backbone(spec), torch.zeros(1, *spec.preprocessing.shape, device=device)
     backbone.network.to(device)
-    seconds = []
+    picture = picture.to(device)
     with torch.inference_mode():
-        for _ in range(WARM_UP_RUNS + TIMED_RUNS):
-            began = time.perf_counter()
-            backbone.embed(picture).features.cpu()
-            seconds.append(time.perf_counter() - began)
+        return _median_ms(lambda: backbone.embed(picture).features.cpu())
+
+
+def onnx_latency_ms(graph: bytes | str, spec: ModelSpec) -> float:
+    """Of a graph, or of its file."""
+    import numpy as np
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    picture = np.zeros((1, *spec.preprocessing.shape), dtype=np.float32)
+    return _median_ms(lambda: session.run(None, {"pixels": picture}))
+
+
+def _median_ms(run: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(WARM_UP_RUNS + TIMED_RUNS):
+        began = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - began)
     return round(1000 * statistics.median(seconds[WARM_UP_RUNS:]), 2)

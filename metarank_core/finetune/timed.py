@@ -77,14 +77,12 @@ class TimedRun:
         blank = torch.zeros(2, spec.preprocessing.shape[0], effort.training_size, effort.training_size, device=device)
         frozen_share = _freeze(backbone, effort.frozen_share, blank)
         effort = effort._replace(frozen_share=frozen_share, draws=min(effort.draws, max_draws))
-        batch = CPU_BATCH if device.type == "cpu" else GPU_BATCH
-        recipe = RECIPE.model_copy(
-            update={
-                "steps": math.ceil(max_draws / batch),
-                "batch_size": batch,
-                "learning_rates": (effort.learning_rate,),
-            }
-        )
+        stated = settings.stated_recipe
+        batch = stated.get("batch_size", CPU_BATCH if device.type == "cpu" else GPU_BATCH)
+        planned = {"steps": math.ceil(max_draws / batch), "batch_size": batch}
+        # There is time for one learning rate.
+        rate = min(stated.get("learning_rates") or [effort.learning_rate])
+        recipe = RECIPE.model_copy(update=planned | stated | {"learning_rates": (rate,)})
         trainer = Trainer(spec, backbone, layer, classes, recipe, bfloat16, SMOOTHING).captured()
         return cls(trainer, pictures, recipe, effort, settings)
 

@@ -5,7 +5,7 @@ It scores models, measures the frozen accuracy, and is the frozen model that `tr
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,14 @@ RIDGE = 0.1
 MAX_ADDED_VIEWS = 4
 # A view must raise the left-out log-likelihood by this much, or the best of ten would flatter noise.
 MIN_GAIN = 2.0
-# Choosing views takes some forty inverses, so it is done on the first rows only.
+# Choosing views takes some forty inverses, so it is done on this many rows.
 MAX_CHOOSING_ROWS = 512
+# They come from this many classes at most, so that a left-out row has others of its class.
+MAX_CHOOSING_CLASSES = 128
+# The exact fit is cubic in its rows. Beyond this many, all rows are fitted through the kernel to the first ones.
+MAX_ANCHORS = 3000
+# Keeps the anchors' kernel invertible where some are copies of each other.
+JITTER = 1e-4
 # The deviation of a normal prior on the inverse temperature. Without it, every model that makes no mistake
 # would score exactly 1, however slim its margins.
 SHARPNESS_PRIOR = 20.0
@@ -45,6 +51,47 @@ class Classifier:
         )
 
 
+@dataclass(frozen=True)
+class LowRankInverse:
+    """What `ridge_inverse` gives, for the Nystrom approximation of the kernel: (I - factor @ factor.T) / RIDGE."""
+
+    # (rows, anchors): the kernel to the anchors, times `whitening`.
+    factor: Array
+    whitening: Floats
+
+    @classmethod
+    def of(cls, rows: Array, anchors: Array) -> Self:
+        from scipy.linalg import cholesky, solve_triangular
+
+        gram = RIDGE * (kernel(anchors @ anchors.T) + JITTER * np.eye(len(anchors)))
+        factor = np.empty((len(rows), len(anchors)), dtype=np.float32)
+        for part in blocks(len(rows), 1024):
+            factor[part] = kernel(rows[part] @ anchors.T)
+            values = factor[part].astype(np.float64)
+            gram += values.T @ values
+        root = cholesky(gram)
+        for part in blocks(len(rows), 1024):
+            factor[part] = solve_triangular(root, factor[part].T.astype(np.float64), trans="T").T
+        return cls(factor, solve_triangular(root, np.eye(len(root))))
+
+    def __matmul__(self, targets: Floats) -> Floats:
+        return (targets - self.factor @ self._projected(targets)) / RIDGE
+
+    def __getitem__(self, square: tuple[Indices, Indices]) -> Floats:
+        factor = self.factor[square[1]].astype(np.float64)
+        return (np.eye(len(factor)) - factor @ factor.T) / RIDGE
+
+    def diagonal(self) -> Floats:
+        return (1 - np.einsum("ij,ij->i", self.factor, self.factor, dtype=np.float64)) / RIDGE
+
+    def weights(self, targets: Floats) -> Floats:
+        """Of the anchors."""
+        return self.whitening @ self._projected(targets)
+
+    def _projected(self, targets: Floats) -> Array:
+        return self.factor.T @ targets.astype(np.float32)
+
+
 def views_of(features: Array, depths: Sequence[Array] = ()) -> list[Array]:
     """The usual features, then each depth as a whole and quarter by quarter. Works on tensors too."""
     return [features, *(view for depth in depths for view in (depth.mean(1), depth.reshape(depth.shape[0], -1)))]
@@ -57,12 +104,14 @@ def fit_classifier(
     if chosen is None:
         chosen = _choose_views(views, labels, groups)
     means, deviations = zip(*(_moments(views[view]) for view in chosen), strict=True)
-    anchors = _embedded([views[view] for view in chosen], means, deviations)
-    inverse = ridge_inverse(anchors @ anchors.T)
+    rows = _embedded([views[view] for view in chosen], means, deviations)
+    anchors = rows[:MAX_ANCHORS].copy()
+    inverse = ridge_inverse(rows @ rows.T) if len(rows) == len(anchors) else LowRankInverse.of(rows, anchors)
     shares = np.bincount(labels) / len(labels)
     scores = left_out_scores(inverse, labels, groups)
     sharpness, bias, _ = _calibrate(scores, labels)
-    weights = sharpness * inverse @ (np.eye(len(shares))[labels] - shares)
+    targets = np.eye(len(shares))[labels] - shares
+    weights = sharpness * (inverse.weights(targets) if isinstance(inverse, LowRankInverse) else inverse @ targets)
     return Classifier(tuple(chosen), means, deviations, anchors, weights, bias), sharpness * scores + bias
 
 
@@ -87,7 +136,7 @@ def ridge_inverse(cosines: Array) -> Floats:
     return np.linalg.inv(matrix).astype(np.float64, copy=False)
 
 
-def left_out_scores(inverse: Floats, labels: Indices, groups: Array | None = None) -> Floats:
+def left_out_scores(inverse: Floats | LowRankInverse, labels: Indices, groups: Array | None = None) -> Floats:
     """(rows, classes): each row's centred class indicators, as a regression on the other groups predicts them.
 
     Leaving rows out makes their class the smaller one, which pushes plain leave-one-out accuracy well below chance.
@@ -99,7 +148,7 @@ def left_out_scores(inverse: Floats, labels: Indices, groups: Array | None = Non
     if groups is not None:
         codes, sizes = np.unique(groups, return_inverse=True, return_counts=True)[1:]
         for rows in (np.flatnonzero(codes == group) for group in np.flatnonzero(sizes > 1)):
-            votes[rows] = indicators[rows] - np.linalg.solve(inverse[np.ix_(rows, rows)], fitted[rows])
+            votes[rows] = indicators[rows] - np.linalg.solve(inverse[rows[:, None], rows], fitted[rows])
             removed[rows] = indicators[rows].sum(axis=0)
     shares, kept = indicators.mean(axis=0), indicators.sum(axis=0) - removed
     kept /= np.maximum(kept.sum(axis=1, keepdims=True), 1)
@@ -112,7 +161,7 @@ def _choose_views(views: Sequence[Array], labels: Indices, groups: Array | None)
     """From the usual features on, add to a mean of cosines while the left-out likelihood rises."""
     if len(views) == 1:
         return [0]
-    first = slice(MAX_CHOOSING_ROWS)
+    first = _choosing_rows(labels)
     labels, groups = np.unique(labels[first], return_inverse=True)[1], None if groups is None else groups[first]
     embedded = (_embedded([view[first]], *zip(_moments(view[first]), strict=True)) for view in views)
     cosines = [rows @ rows.T for rows in embedded]
@@ -130,6 +179,17 @@ def _choose_views(views: Sequence[Array], labels: Indices, groups: Array | None)
             break
         chosen, best = [*chosen, view], value
     return chosen
+
+
+def _choosing_rows(labels: Indices) -> Array:
+    """The first rows of each class, in proportion to its size, however the rows are sorted."""
+    if len(labels) <= MAX_CHOOSING_ROWS:
+        return np.arange(len(labels))
+    sizes = np.bincount(labels)
+    places = np.full(len(labels), np.inf)
+    for label in np.argsort(-sizes, kind="stable")[:MAX_CHOOSING_CLASSES]:
+        places[labels == label] = np.arange(sizes[label]) / sizes[label]
+    return np.sort(np.argsort(places, kind="stable")[: min(MAX_CHOOSING_ROWS, int(np.isfinite(places).sum()))])
 
 
 def _calibrate(scores: Floats, labels: Indices) -> tuple[float, Floats, float]:

@@ -64,18 +64,26 @@ class Scorer:
 
     @cached_property
     def view(self) -> View:
-        """The whole picture, unless a small fixed network does clearly better on the central square."""
+        """As `measured_view`, or the whole picture if the encoder cannot be run. `meta_features` then says why."""
+        try:
+            return self.measured_view
+        except StoreError:
+            raise
+        except Exception:
+            return "whole"
+
+    @cached_property
+    def measured_view(self) -> View:
+        """The whole picture, unless a small fixed network does clearly better on the central square.
+
+        What a history keeps must use this one, since its key does not say which view was chosen.
+        """
         if self._view != "auto":
             return self._view
         if np.quantile([max(size) / min(size) for size in self.sample(FIRST_SAMPLE).sizes], 0.75) < OBLONG:
             return "whole"
         sample, encoder = self.sample(VIEW_SAMPLE), default_zoo()[meta.ENCODER]
-        try:
-            crop, whole = (self.outputs(encoder.seeing(view, QUICK_SIDE), sample) for view in ("crop", "whole"))
-        except StoreError:
-            raise
-        except Exception:  # `meta_features` says why the encoder cannot be run
-            return "whole"
+        crop, whole = (self.outputs(encoder.seeing(view, QUICK_SIDE), sample) for view in ("crop", "whole"))
         views = [views_of(each.features, each.depths) for each in (crop, whole)]
         return "crop" if is_clearly_better(views[0], views[1], sample.labels, sample.groups) else "whole"
 
@@ -181,6 +189,7 @@ class Scorer:
 
     def description(self, key: str) -> Description:
         """What a history keeps of the dataset."""
+        self.view = self.measured_view
         self.outputs(self._encoder, self.sample(FIRST_SAMPLE))  # raises, where `meta_features` would do without
         features = self.meta_features()
         samples = [*map(self.sample, SAMPLE_SIZES), *map(self.held_out, MEASURING_SAMPLES.values())]
@@ -194,6 +203,7 @@ class Scorer:
 
     def record(self, key: str, spec: ModelSpec, metrics: Sequence[str]) -> Scores:
         """What a history keeps of a model on it: the scores at every size, and the frozen model's figures."""
+        self.view = self.measured_view
         by_sample = {size: self.kept_scores(spec, size, metrics) for size in SAMPLE_SIZES}
         frozen = self.frozen_figures(spec)
         return Scores(dataset=key, model=spec, by_sample=by_sample, frozen=frozen, versions=score_versions(metrics))

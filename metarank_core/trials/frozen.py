@@ -16,24 +16,29 @@ from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.finetune.heads import FINAL_FIT, Fit, LinearHead, fit_head, set_head
 from metarank_core.finetune.trainer import UNUSED_LOGIT
 from metarank_core.metrics.arrays import Floats, Indices
-from metarank_core.metrics.classifier import Array, Classifier, fit_classifier, views_of
+from metarank_core.metrics.classifier import MAX_ANCHORS, Array, Classifier, fit_classifier, views_of
 from metarank_core.metrics.objectives import prior_logits
 from metarank_core.model.weights import save_classifier
 from metarank_core.recipe import Objective
+from metarank_core.trials.failures import model_at_fault
 from metarank_core.zoo.loading import load_backbone
 from metarank_core.zoo.spec import ModelSpec
 
-# The classifier takes time cubic in its rows.
-MAX_ROWS = 3000
+# A frozen model first learns from this many images. It gets the others if there is time left.
+FIRST_ROWS = 3000
+# The features of one network's images take at most this much memory.
+MAX_FEATURE_BYTES = 2**29 + 2**28
 MIN_ROWS = 32
-HEAD_FOLDS = 5
 
 
 class Extraction:
-    """One network's outputs for the first of some pictures."""
+    """One network's outputs for the first of some pictures: for at least `least` of them, whatever the time."""
 
-    def __init__(self, extractor: Extractor, dataset: Dataset, pictures: Sequence[Picture], side: int) -> None:
+    def __init__(
+        self, extractor: Extractor, dataset: Dataset, pictures: Sequence[Picture], side: int, least: int = MIN_ROWS
+    ) -> None:
         self.spec, self.pictures, self.count = extractor.spec, pictures, 0
+        self._least = least
         self._extractor, self._dataset, self._side = extractor, dataset, side
         self._parts: list[Outputs] = []
         self._seconds: list[float] = []
@@ -48,14 +53,21 @@ class Extraction:
         """Of late. The first chunk also loads the network, so it counts only while it is the only one."""
         return float(np.median(self._seconds[1:][-8:] or self._seconds or [math.inf]))
 
+    @property
+    def capacity(self) -> int:
+        """The number of images whose features fit in memory."""
+        size = sum(array.nbytes for array in self.outputs.arrays().values())
+        return min(len(self.pictures), MAX_FEATURE_BYTES * self.count // size)
+
     def extend(self, count: int, deadline: float, report: Callable[[int, int], None] | None = None) -> None:
-        count = min(count, len(self.pictures))
-        while self.count < count and (self.count < MIN_ROWS or time.monotonic() < deadline):
+        count = min(max(count, self._least), len(self.pictures))
+        while self.count < count and (self.count < self._least or time.monotonic() < deadline):
             began, end = time.monotonic(), min(self.count + chunk_size(self.seconds_per_picture), count)
             with reader_threads() as threads:
                 chunk = self.pictures[self.count : end]
                 images = list(threads.map(lambda picture: self._dataset.decode(picture, self._side), chunk))
-            self._parts.append(self._extractor(images))
+            with model_at_fault():
+                self._parts.append(self._extractor(images))
             self._seconds.append((time.monotonic() - began) / len(chunk))
             self.count = end
             if report:
@@ -123,6 +135,9 @@ class FrozenModel:
         """The verdicts on some rows, by a fit without them."""
         if not held_out.any() or len(set(self.rows.labels[~held_out])) < 2:
             return None
+        # Among that many, the other validation images add little, and a second fit would take long.
+        if len(held_out) > MAX_ANCHORS:
+            return self.out_of_fold[held_out]
         classifier, judged = self.rows[~held_out].fit(self.classifier.views)[0], self.rows[held_out]
         return Evaluation.of(classifier.logits(judged.views), judged.labels)
 
@@ -141,16 +156,6 @@ class FrozenModel:
         """The nearest that the network's own last layer comes to this model."""
         own = self.rows
         return fit_head(own.views[0][rows], own.labels[rows], len(own.sizes), own.objective, fit)
-
-    def head_out_of_fold(self) -> Evaluation:
-        """Of `head`, by cross-validation over the groups."""
-        rows = self.rows
-        folds = np.unique(rows.groups, return_inverse=True)[1] % HEAD_FOLDS
-        logits = np.zeros((len(folds), len(rows.sizes)))
-        for fold in np.unique(folds):
-            head = self.head(folds != fold)
-            logits[folds == fold] = rows.views[0][folds == fold] @ head.weight.T + head.bias
-        return Evaluation.of(logits, rows.labels)
 
     def save(self, folder: Path, classes: Sequence[str]) -> None:
         backbone = load_backbone(self.spec)

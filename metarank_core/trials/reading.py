@@ -4,6 +4,7 @@ import io
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from metarank_core.datasets.dataset import Entry, Listing, Source
 from metarank_core.datasets.decoding import IntensityScale, decode_fully
 from metarank_core.datasets.reading import check_unreadable_share, load, reader_threads
 from metarank_core.datasets.sampling import sample_order
+from metarank_core.datasets.splitting import VALIDATION_SHARE
 from metarank_core.errors import InputError
 from metarank_core.keys import digest
 
@@ -27,6 +29,8 @@ PILOT_MARGIN = 1.3
 MIN_COPIED_BYTES = 2**17
 MAX_COPIES_BYTES = 2**33
 MIN_PICTURES = 64
+# However short the budget, a model gets this many images of every class.
+FIRST_OF_A_CLASS = 2
 HELD_OUT_SHARES = {"test": 0.25, "validation": 0.1}
 
 
@@ -37,9 +41,29 @@ def stratified(pictures: Sequence[Picture]) -> list[Picture]:
     return [pictures[int(row)] for row in (*order, *rest)]
 
 
+def every_class_first(pictures: Sequence[Picture]) -> list[Picture]:
+    """One image of each class, then a second of each, and then the others in their order."""
+    seen = Counter[str]()
+
+    def turn(picture: Picture) -> int:
+        seen[picture.label] += 1
+        return min(seen[picture.label], FIRST_OF_A_CLASS + 1)
+
+    return sorted(pictures, key=turn)
+
+
+def interleaved(train: Sequence[Picture], validation: Sequence[Picture]) -> list[Picture]:
+    """Every beginning has at least the usual share of validation images, for as long as they last."""
+    total = len(train) + len(validation)
+    share = max(len(validation) / total, VALIDATION_SHARE)
+    places = [(number / (1 - share), picture) for number, picture in enumerate(train)]
+    places += [((number + 0.5) / share, picture) for number, picture in enumerate(validation)]
+    return [picture for _, picture in sorted(places)]
+
+
 def shuffled(pictures: Sequence[Picture]) -> list[Picture]:
     """For pictures that judge: unlike `stratified`, a beginning favours no class."""
-    return [pictures[row] for row in np.random.default_rng(0).permutation(len(pictures))]
+    return [pictures[row] for row in np.random.default_rng(0).permutation(len(pictures)).tolist()]
 
 
 class ShrunkCopies(Source):
@@ -106,7 +130,7 @@ class Pilot(NamedTuple):
 
 
 def read_pilot(copies: ShrunkCopies) -> Pilot:
-    order = stratified(copies.dataset.splits["train"])
+    order = every_class_first(stratified(copies.dataset.splits["train"]))
     subset, began = Subset(copies, {"train": order[:PILOT_PICTURES]}), time.monotonic()
     with reader_threads() as threads:
         read = list(threads.map(lambda picture: load(subset, picture, copies.side), subset.splits["train"]))
@@ -129,15 +153,14 @@ def subset_of(copies: ShrunkCopies, pilot: Pilot, count: float) -> Subset:
         later = min(len(splits.get("test", ())), int(count * HELD_OUT_SHARES["test"])) if split == "validation" else 0
         chosen[split] = shuffled(splits[split])[: room - later]
         room -= len(chosen[split])
-    return Subset(copies, {"train": pilot.order[: count - sum(map(len, chosen.values()))], **chosen})
+    # One more of each class than a model needs, since some may be held out.
+    training = max(count - sum(map(len, chosen.values())), (FIRST_OF_A_CLASS + 1) * len(copies.dataset.classes))
+    return Subset(copies, {"train": pilot.order[:training], **chosen})
 
 
 def subset_notes(whole: Dataset, subset: Dataset) -> list[str]:
     if subset.picture_count == whole.picture_count:
         return []
-    lost = len(whole.classes) - len(subset.classes)
     return [
-        f"The budget allowed {subset.picture_count:,} of the {whole.picture_count:,} pictures"
-        + (f", and they leave out {lost:,} of the classes" if lost else "")
-        + ". A longer one uses more."
+        f"The budget allowed {subset.picture_count:,} of the {whole.picture_count:,} pictures. A longer one uses more."
     ]

@@ -38,13 +38,18 @@ class TrainResult(Part):
     low: float
     high: float
     baseline: float
-    # "test" for pictures that no choice depended on, or "out of fold" for a small dataset that was used whole.
-    judged_on: Literal["test", "out of fold"]
+    # No choice depends on the test images.
+    judged_on: Literal["test"] = "test"
     judged_pictures: int
+    # The images that the model learnt from, of all those that are not for testing.
+    trained_on: int
+    training_images: int
     # For a frozen model: the same metric under the linear head with which timm or Transformers load it.
     linear_head_accuracy: float | None = None
     output: PathText
     onnx: PathText | None = None
+    # For one image: of the ONNX file if there is one, and else of the network if its latency was limited.
+    latency_ms: float | None = None
     trials: list[Trial]
     device: str
     seconds: float
@@ -60,10 +65,11 @@ class TrainResult(Part):
 
     @property
     def summary(self) -> str:
-        pictures = {"test": "test pictures that it never saw", "out of fold": "pictures, each left out in turn"}
         return (
-            f"Measured on {self.judged_pictures:,} {pictures[self.judged_on]}. On more pictures like them, expect "
-            f"{self.low:.1f}% to {self.high:.1f}%. Guessing scores {self.baseline:.1f}%."
+            f"Trained on {self.trained_on:,} of {self.training_images:,} images, and measured on "
+            f"{self.judged_pictures:,} test images. On more images like them, expect {self.low:.1f}% to "
+            f"{self.high:.1f}%. Guessing scores {self.baseline:.1f}%."
+            + (f" One image takes {self.latency_ms:.1f} ms here." if self.latency_ms else "")
         )
 
     def table(self) -> tuple[list[str], list[list[str]]]:

@@ -1,5 +1,6 @@
 """The models that one job has tried. The best so far is in the output folder, and only the last best is tested."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -28,8 +29,9 @@ from metarank_core.results import SkippedFile
 from metarank_core.settings import Settings
 from metarank_core.spreadsheets import write_csv
 from metarank_core.trials.card import write_result
-from metarank_core.trials.frozen import Extraction, FrozenModel, Rows, views_in
-from metarank_core.trials.reading import ShrunkCopies, stratified
+from metarank_core.trials.failures import model_at_fault
+from metarank_core.trials.frozen import MIN_ROWS, Extraction, FrozenModel, Rows, views_in
+from metarank_core.trials.reading import FIRST_OF_A_CLASS, ShrunkCopies, every_class_first, interleaved, stratified
 from metarank_core.trials.result import TrainResult, Trial
 from metarank_core.version import __version__
 from metarank_core.zoo.spec import ModelSpec
@@ -66,11 +68,14 @@ class Trials:
     progress: Progress
     tried: list[Trial] = field(default_factory=list)
     best: Candidate | None = None
+    # The test images that the saved model has learnt since it was tested.
+    _refitted: int = 0
 
     @cached_property
     def pictures(self) -> list[Picture]:
         """Those that a model may learn from, in the order in which they are used."""
-        return stratified([*self.data.splits.train, *self.data.splits.validation])
+        splits = self.data.splits
+        return every_class_first(interleaved(stratified(splits.train), stratified(splits.validation)))
 
     @cached_property
     def held_out(self) -> Array:
@@ -84,7 +89,10 @@ class Trials:
 
     def extraction(self, spec: ModelSpec, pictures: Sequence[Picture] | None = None) -> Extraction:
         extractor = Extractor(spec, self.settings.precision, self.settings.device)
-        return Extraction(extractor, self.data.dataset, pictures or self.pictures, self.copies.side)
+        if pictures:
+            return Extraction(extractor, self.data.dataset, pictures, self.copies.side)
+        least = max(MIN_ROWS, FIRST_OF_A_CLASS * len(self.data.splits.classes))
+        return Extraction(extractor, self.data.dataset, self.pictures, self.copies.side, least)
 
     def rows(self, extraction: Extraction) -> Rows:
         pictures, splits = extraction.pictures[: extraction.count], self.data.splits
@@ -114,10 +122,8 @@ class Trials:
     def figure(self, found: Evaluation | None) -> float | None:
         return None if found is None or found.diverged else round(found.value(self.settings.objective), 2)
 
-    def keep(
-        self, candidate: Candidate, save: Callable[[Path, Sequence[str]], None], *, is_whole: bool = False
-    ) -> None:
-        """Make it the model in the folder. With `is_whole`, it has learnt from the test images too."""
+    def keep(self, candidate: Candidate, save: Callable[[Path, Sequence[str]], None]) -> None:
+        """Make it the model in the folder."""
         spec, splits = candidate.spec, self.data.splits
         record = ModelRecord(
             model=spec.name,
@@ -135,9 +141,10 @@ class Trials:
 
         def write(staging: Path) -> None:
             save(staging, splits.classes)
-            write_splits(staging, (row._replace(split="train") if is_whole else row for row in self._split_rows))
+            write_splits(staging, (row._replace(split="train") if self._refitted else row for row in self._split_rows))
 
-        replace_model(self.output, record, write)
+        with model_at_fault():
+            replace_model(self.output, record, write)
         self.best = candidate
 
     def saved_model(self) -> Predictor:
@@ -149,18 +156,18 @@ class Trials:
         """The model as a user will load it."""
         return self.saved_model().judge(self.data.dataset, pictures, deadline, self.progress)
 
-    def use_whole(self, deadline: float) -> Tested | None:
-        """Fit the best model, if it is frozen, to the test pictures too, and judge every picture out of fold."""
-        assert self.best
+    def test_and_refit(self) -> Tested:
+        """Test the best model, which is frozen, and then fit its classifier to the test images too."""
+        assert self.best and self.best.frozen
         frozen, test = self.best.frozen, self.data.splits.test
-        if frozen is None:
-            return None
         extraction = self.extraction(frozen.spec, test)
-        extraction.extend(len(test), deadline, partial(self.progress, "Testing"))
-        pictures = [*self.pictures[: len(frozen.rows.labels)], *test[: extraction.count]]
-        whole = FrozenModel.fit(frozen.spec, frozen.rows + self.rows(extraction), frozen.classifier.views)
-        self.keep(self.best, whole.save, is_whole=True)
-        return Tested(pictures, whole.out_of_fold, linear_head=whole.head_out_of_fold())
+        extraction.extend(len(test), math.inf, partial(self.progress, "Testing"))
+        rows, head = self.rows(extraction), frozen.head()
+        evaluation = Evaluation.of(frozen.classifier.logits(rows.views), rows.labels)
+        linear_head = Evaluation.of(rows.views[0] @ head.weight.T + head.bias, rows.labels)
+        self._refitted = len(test)
+        self.keep(self.best, FrozenModel.fit(frozen.spec, frozen.rows + rows, frozen.classifier.views).save)
+        return Tested(test, evaluation, linear_head=linear_head)
 
     def conclude(self, tested: Tested, seconds: float, caveats: list[str], notes: list[str]) -> TrainResult:
         """Write the best model's evaluation into its folder. Unlike `notes`, `caveats` name no file."""
@@ -168,9 +175,14 @@ class Trials:
         judged, found = tested.pictures, tested.evaluation
         linear_head = tested.linear_head if self.best.frozen else None
         splits, dataset, objective = self.data.splits, self.data.dataset, self.settings.objective
-        classes, value, is_whole = splits.classes, found.value(objective), not set(judged) <= set(splits.test)
+        classes, value = splits.classes, found.value(objective)
         if len(judged) < len(splits.test):
             caveats = [*caveats, f"There was time for {len(judged):,} of the {len(splits.test):,} test pictures."]
+        if self._refitted:
+            caveats = [
+                *caveats,
+                "After the test, the classifier was fitted again with the test images, as images are few.",
+            ]
         groups = np.array([splits.groups[picture] for picture in judged])
         sizes = found.class_sizes(len(classes))
         low, high = interval(objective, value, found.labels, sizes, groups)
@@ -197,7 +209,8 @@ class Trials:
             low=round(low, 2),
             high=round(high, 2),
             baseline=round(baseline, 2),
-            judged_on="out of fold" if is_whole else "test",
+            trained_on=self.best.trial.pictures + self._refitted,
+            training_images=self._training_images(),
             judged_pictures=len(judged),
             linear_head_accuracy=self.figure(linear_head),
             output=str(self.output),
@@ -211,6 +224,12 @@ class Trials:
         )
         write_result(self.output, result)
         return result
+
+    def _training_images(self) -> int:
+        """Those of the whole dataset that are not for testing."""
+        whole = self.copies.dataset
+        test = whole.splits.get("test") or whole.splits.get("validation") or self.data.splits.test
+        return whole.picture_count - len(test) + self._refitted
 
     @cached_property
     def _split_rows(self) -> list[SplitRow]:

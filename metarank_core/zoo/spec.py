@@ -133,6 +133,15 @@ class ModelSpec(ModelFacts):
         weights = {"weights": file_digest(file), "checkpoint": str(file)}
         return self.model_copy(update=private | weights | changes).as_variant()
 
+    def at_size(self, size: int) -> Self:
+        """The same model, fixed at the size nearest to this that it can take."""
+        if not self.min_size and size != self.preprocessing.size:
+            raise InputError(f"{self.name} runs only at a size of {self.preprocessing.size}, not {size}.")
+        nearest = max(self.min_size, round(size / self.size_step) * self.size_step) if self.min_size else size
+        return self.model_copy(
+            update={"preprocessing": self.preprocessing.model_copy(update={"size": nearest}), "min_size": None}
+        )
+
     def seeing(self, view: View, side: int) -> Self:
         """The same model with a view of the pictures, at the size nearest to `side` that is at most its own."""
         size = self.preprocessing.size

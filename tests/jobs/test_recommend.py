@@ -9,7 +9,9 @@ from PIL import Image
 from torch import nn
 
 from metarank_core import Features, InputError, extract_features, from_module, recommend
+from metarank_core.datasets import open_dataset
 from metarank_core.features.extractor import Extractor
+from metarank_core.features.pool import ExtractorPool
 from metarank_core.jobs.history.status import status
 from metarank_core.metadb.fit import history_of
 from metarank_core.metadb.selectors import Known
@@ -265,3 +267,17 @@ def test_no_order_rests_on_a_test_split(shapes, tiny_zoo, store, monkeypatch):
     assert order(Known(50, 90), Known(99, 80)) == ["mobilenet", "resnet"]
     assert order(Known(99, 80), Known(50, 90)) == ["resnet", "mobilenet"]
     assert order(Known(99, None), Known(50, None)) == order(Known(50, None), Known(99, None)) == order()
+
+
+def test_nothing_is_stored_under_a_view_that_was_only_assumed(tmp_path, store, monkeypatch):
+    data = write_shapes(tmp_path / "data", train=4, test=0)
+    for file in data.rglob("*.png"):
+        Image.open(file).resize((96, 48)).save(file)
+    spec = from_module(nn.Conv2d(3, 4, 3), mean=(0, 0, 0), std=(1, 1, 1), size=16)
+    call = Extractor.__call__
+    monkeypatch.setattr(Extractor, "__call__", lambda self, *rest: call(self, *rest) if self.spec.module else 1 / 0)
+    with open_dataset(data) as dataset:
+        scorer = Scorer(store, dataset, ExtractorPool("auto"))
+        assert scorer.view == "whole"
+        with pytest.raises(ZeroDivisionError):
+            scorer.record("key", spec, ["logme"])

@@ -64,3 +64,43 @@ def test_an_interval_is_wilsons_and_counts_a_group_once():
     for count, groups in ((90, None), (30, np.arange(90) // 3)):
         wilson = binomtest(round(0.8 * count), count).proportion_ci(0.9, "wilson")
         assert interval("accuracy", 80, LABELS, groups=groups) == pytest.approx(100 * np.array(wilson), abs=0.01)
+
+
+def blobs(rows, classes, width=12, seed=0):
+    random = np.random.default_rng(seed)
+    labels = np.arange(rows) % classes
+    return random.normal(size=(classes, width))[labels] + random.normal(size=(rows, width)), labels
+
+
+def test_with_every_row_as_an_anchor_the_low_rank_inverse_is_the_exact_one():
+    features, labels = blobs(90, 3, width=200)
+    rows = (features / np.linalg.norm(features, axis=1, keepdims=True)).astype(np.float32)
+    exact, low_rank = classifier.ridge_inverse(rows @ rows.T), classifier.LowRankInverse.of(rows, rows)
+    for groups in (None, np.arange(90) // 4):
+        expected = classifier.left_out_scores(exact, labels, groups)
+        np.testing.assert_allclose(classifier.left_out_scores(low_rank, labels, groups), expected, atol=2e-3)
+    np.testing.assert_allclose(low_rank.weights(np.eye(3)[labels]), exact @ np.eye(3)[labels], atol=5e-3)
+
+
+def test_rows_beyond_the_anchors_are_learnt_from_and_copies_do_no_harm(monkeypatch):
+    features, labels = blobs(3000, 30)
+    features[30:60] = features[:30]
+
+    def accuracy(rows):
+        fitted, left_out = classifier.fit_classifier([features[:rows]], labels[:rows])
+        return [
+            np.mean(logits.argmax(1) == truth)
+            for logits, truth in ((fitted.logits([features[2000:]]), labels[2000:]), (left_out, labels[:rows]))
+        ]
+
+    exact, few = accuracy(2000)[0], accuracy(150)[0]
+    monkeypatch.setattr(classifier, "MAX_ANCHORS", 150)
+    held_out, left_out = accuracy(2000)
+    assert held_out > max(few + 0.02, exact - 0.02) and abs(left_out - held_out) < 0.04
+
+
+def test_depths_are_chosen_on_all_classes_when_the_rows_are_sorted_by_class():
+    features, labels = blobs(1024, 2)
+    order = np.argsort(labels, kind="stable")
+    noise = np.random.default_rng(1).normal(size=features.shape)
+    assert classifier.fit_classifier([noise, features[order]], labels[order])[0].views == (0, 1)

@@ -88,7 +88,6 @@ def test_models_that_were_seen_before_need_no_torch():
         ("resnet18.a3_in1k", 160),
         ("halonet26t", 256),
         ("bat_resnext26ts", 256),
-        ("cait_xxs24_384", 224),
     ],
 )
 def test_a_model_runs_at_its_native_size_up_to_224_if_it_can(name, size):

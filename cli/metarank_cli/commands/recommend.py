@@ -80,6 +80,7 @@ def _run(
     settings: Settings, data: str, arguments: Sequence[str], report: Path | None, as_json: bool, **asked: Any
 ) -> None:
     from metarank_core.jobs.recommend import entry
+    from metarank_core.metadb.opening import open_data
 
     options.check_report(report)
     with progress_bars() as progress:
@@ -92,7 +93,7 @@ def _run(
     if report:
         from metarank_cli.report.page import write_report
 
-        with entry.open_data(open_store(settings), data, asked.get("options")) as dataset:
+        with open_data(open_store(settings), data, asked.get("options")) as dataset:
             write_report(report, result, dataset, steps)
         if not as_json:
             say(f"The report is in {report}.")

@@ -30,7 +30,7 @@ MAX_NOTES, MAX_CLASSES = 6, 20
 Folder = Annotated[Path, typer.Argument(help="The folder that `train` wrote.", show_default=False)]
 
 
-@command("Train a model", "models", "objective", "view")
+@command("Train a model", "models", "objective", "view", "recipe", "steps")
 def train(
     settings: Settings,
     reading: ReadOptions,
@@ -41,6 +41,9 @@ def train(
         typer.Option(parser=options.parse_seconds, metavar="TIME", help="For the whole command. Default: 5m."),
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FOLDER", help="For the model. Default: NAME-model.")] = None,
+    size: Annotated[
+        int | None, typer.Option(metavar="PIXELS", help="The side of the model's input. Default: planned.")
+    ] = None,
     report: options.Report = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Also export the model to ONNX.")] = False,
     as_json: options.Json = False,
@@ -52,7 +55,9 @@ def train(
     asked = {"budget": entry.DEFAULT_BUDGET if budget is None else budget, "output": output, "onnx": onnx, **limits}
     try:
         with progress_bars() as progress:
-            result = entry.train(data, options=reading, progress=progress, started=STARTED, **asked, **dict(settings))
+            result = entry.train(
+                data, options=reading, progress=progress, started=STARTED, size=size, **asked, **dict(settings)
+            )
     except KeyboardInterrupt as interrupt:
         print("Stopped.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None

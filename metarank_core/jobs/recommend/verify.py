@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from metarank_core.datasets import Dataset
 from metarank_core.datasets.splitting import training_splits
-from metarank_core.errors import InputError, cause_of
+from metarank_core.errors import cause_of
 from metarank_core.features.device import working_device
 from metarank_core.files import slug
 from metarank_core.finetune.data import TrainingData
@@ -34,7 +35,9 @@ from metarank_core.recipe import Training
 from metarank_core.settings import Settings
 from metarank_core.trials import reading
 from metarank_core.trials.clock import Clock
-from metarank_core.trials.frozen import MAX_ROWS
+from metarank_core.trials.earlier import earlier_training
+from metarank_core.trials.failures import ModelFailure
+from metarank_core.trials.frozen import FIRST_ROWS
 from metarank_core.trials.result import Trial
 from metarank_core.trials.trials import Candidate, Trials
 from metarank_core.zoo.spec import ModelSpec
@@ -51,6 +54,8 @@ class Verifier:
     progress: Progress
     # By identity, of the runs that were completed.
     results: dict[str, Known] = field(default_factory=dict)
+    # Only then is a result comparable with others in the history.
+    _has_usual_splits: bool = True
     _notes: list[str] = field(default_factory=list)
 
     def verify(self, specs: Sequence[ModelSpec], budget: float | None, output: Path | None) -> Verification:
@@ -62,8 +67,12 @@ class Verifier:
             closing(reading.ShrunkCopies(dataset, side)) as copies,
         ):
             pictures = self._affordable(copies, clock)
-            splits = training_splits(pictures, progress=partial(self.progress, "Reading pictures"))
-            self._notes += splits.notes
+            earlier = earlier_training(specs, dataset, list(chain(*pictures.splits.values())), self.progress)
+            self._has_usual_splits = pictures is dataset and not earlier.learnt
+            splits = training_splits(
+                pictures, progress=partial(self.progress, "Reading pictures"), learnt=earlier.learnt
+            )
+            self._notes += [*earlier.caveats, *splits.notes]
             data = TrainingData(pictures, splits, self.scorer.view, working_device(self.settings.device))
             return self._compare(specs, Trials(data, claimed, copies, self.settings, self.progress), clock)
 
@@ -84,7 +93,7 @@ class Verifier:
         for run in halving.run(specs):
             if self._wins(run, trials, training):
                 tested = run.outcome and Tested(splits.test, run.outcome.test)
-            if run.status == "complete" and trials.data.dataset is self.scorer.dataset:
+            if run.status == "complete" and self._has_usual_splits:
                 self._add_to_history(run, trials.data, training)
             accuracy = (
                 None if not run.outcome or run.outcome.test.diverged else run.outcome.test.value(training.objective)
@@ -117,11 +126,11 @@ class Verifier:
         """Save the frozen model, and give the seconds to keep for testing it."""
         extraction, seconds = trials.extraction(spec.seeing(self.scorer.view, self.scorer.side)), clock.left
         try:
-            candidate = trials.freeze(extraction, MAX_ROWS, time.monotonic() + FROZEN_SHARE * seconds)
+            candidate = trials.freeze(extraction, FIRST_ROWS, time.monotonic() + FROZEN_SHARE * seconds)
             assert candidate.frozen
             trials.keep(candidate, candidate.frozen.save)
-        except (RuntimeError, ArithmeticError, InputError) as error:
-            self._notes.append(f"There is no frozen model to compare with: {cause_of(error)}")
+        except ModelFailure as error:
+            self._notes.append(f"There is no frozen model to compare with: {error}")
             return 0
         trials.tried.append(candidate.trial)
         return max(min(len(trials.data.splits.test) * extraction.seconds_per_picture, TESTING_SHARE * seconds), 0)

@@ -56,7 +56,9 @@ class _OpenDataset:
 
     @cached_property
     def training_data(self) -> TrainingData:
-        return TrainingData(self.dataset, training_splits(self.dataset), self.scorer.view, working_device(self._device))
+        return TrainingData(
+            self.dataset, training_splits(self.dataset), self.scorer.measured_view, working_device(self._device)
+        )
 
 
 class Worker:

@@ -22,10 +22,12 @@ from metarank_core.selection.history import Target
 from metarank_core.selection.history_arrays import candidates_of
 from metarank_core.settings import Settings
 from metarank_core.trials.clock import Clock
+from metarank_core.trials.failures import ModelFailure
 from metarank_core.trials.frozen import MIN_ROWS
+from metarank_core.trials.reading import FIRST_OF_A_CLASS, stratified
 from metarank_core.trials.trials import Trials
 from metarank_core.zoo import hub
-from metarank_core.zoo.catalogue import gmacs
+from metarank_core.zoo.catalogue import gmacs, prior
 from metarank_core.zoo.spec import ModelSpec
 
 # A model is affordable if it can see this many pictures, for training and testing together.
@@ -64,16 +66,20 @@ class Favourites:
         settings: Settings,
         images: Sequence[Image.Image],
         clock: Clock,
+        deployed_on: str,
     ) -> None:
+        """Latency is limited on the device `deployed_on`."""
+        self._deployed_on = deployed_on
         self._store, self._limits, self._settings, self._images, self._clock = store, limits, settings, images, clock
         self._specs = {spec.identity: spec for spec in specs if not limits.broken_by(spec)}
         self._ranker: FusedRanker | None = None
         self.speeds: dict[str, Speed] = {}
         self.notes: list[str] = []
 
-    def first(self, pictures: int) -> tuple[ModelSpec, Speed]:
+    def first(self, pictures: int, classes: int) -> tuple[ModelSpec, Speed]:
         """The history's favourite or, if that is too slow for the budget, a much smaller model."""
         timed: list[tuple[ModelSpec, Speed]] = []
+        least = max(2 * MIN_ROWS, FIRST_OF_A_CLASS * classes)
         for spec in self._ordered({}):
             if timed and not _is_much_cheaper(spec, timed[-1][0]):
                 continue
@@ -81,14 +87,17 @@ class Favourites:
                 break
             if speed := self._speed(spec):
                 timed.append((spec, speed))
-                if speed.seconds_for(min(pictures, WANTED_PICTURES)) < self._clock.left:
+                if speed.seconds_for(min(pictures, max(WANTED_PICTURES, least))) < self._clock.left:
                     return spec, speed
         if not timed:
             raise InputError(f"No model could be run within the limits. {' '.join(self.notes)}")
-        spec, speed = min(timed, key=lambda each: each[1].seconds_for(2 * MIN_ROWS))
-        if (needed := speed.seconds_for(2 * MIN_ROWS)) > self._clock.left:
+        spec, speed = min(timed, key=lambda each: each[1].seconds_for(least))
+        if (needed := speed.seconds_for(least)) > self._clock.left:
             seconds = 2 * (self._clock.spent + needed)
-            raise InputError(f"The budget is too short for any model on this machine. Give at least {seconds:.0f}s.")
+            raise InputError(
+                f"The budget is too short for any model on this machine to learn {classes:,} classes. "
+                f"Give at least {seconds:.0f}s."
+            )
         return spec, speed
 
     def best(self, first: ModelSpec, trials: Trials) -> list[ModelSpec]:
@@ -109,7 +118,7 @@ class Favourites:
             is_due = bool(probes) if spec is first else time.monotonic() + guessed(spec) + guessed(first) < deadline
             if is_due and (own := self._speed(spec)) and own.seconds_for(WANTED_PICTURES) < clock.left:
                 trials.progress("Probing models", len(probes), len(rivals) + 1)
-                extraction = trials.extraction(spec.seeing(trials.data.view, QUICK_SIDE))
+                extraction = trials.extraction(spec.seeing(trials.data.view, QUICK_SIDE), stratified(trials.pictures))
                 try:
                     extraction.extend(FIRST_SAMPLE, clock.deadline)
                     rows, outputs = trials.rows(extraction), extraction.outputs
@@ -117,8 +126,8 @@ class Favourites:
                         outputs.features, rows.labels, None, [PROBE], depths=outputs.depths, groups=rows.groups
                     )
                     probes[spec.identity] = parts[PROBE]
-                except Exception as error:
-                    self.notes.append(f"{spec.name} could not be probed: {cause_of(error)}")
+                except ModelFailure as error:
+                    self.notes.append(f"{spec.name} could not be probed: {error}")
         return [spec for spec in self._ordered(probes) if spec is first or spec.identity in probes]
 
     def _ordered(self, probes: Mapping[str, float]) -> list[ModelSpec]:
@@ -132,7 +141,9 @@ class Favourites:
         scores = pd.DataFrame(rows, columns=["model", "sample", "metric", "score"])
         models = pd.DataFrame(facts, index=list(self._specs)).astype({"parameters": float})
         candidates = candidates_of(Target({}, scores, models))
-        order = np.argsort(-self._ranker.predict(candidates), kind="stable")
+        # The ranker scores alike the models that have neither a history nor a probe.
+        priors = [found.mean if (found := prior(self._specs[name])) else 0 for name in candidates.zoo.names]
+        order = np.lexsort((-np.array(priors), -self._ranker.predict(candidates)))
         return [self._specs[candidates.zoo.names[model]] for model in order]
 
     def _speed(self, spec: ModelSpec) -> Speed | None:
@@ -149,7 +160,7 @@ class Favourites:
         settings, limits = self._settings, self._limits
         with self._clock.paused():
             download(spec)
-        if limits.max_latency_ms and (broken := limits.broken_by(spec, latency_ms(spec, settings.device))):
+        if limits.max_latency_ms and (broken := limits.broken_by(spec, latency_ms(spec, self._deployed_on))):
             raise InputError(f"it takes {broken}.")
         extractor = Extractor(spec.seeing("whole", QUICK_SIDE), settings.precision, settings.device)
         images = self._images[: 16 if (spec.parameters or 0) < 1e8 else 4]

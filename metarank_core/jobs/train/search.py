@@ -5,14 +5,15 @@ import math
 import time
 from dataclasses import dataclass
 
-from metarank_core.errors import cause_of
+from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.jobs.train.favourites import Favourites, Speed
 from metarank_core.jobs.train.prospects import DECISIVE_HEADROOM, Option, Prospects
 from metarank_core.jobs.train.tuning import Timetable, fine_tune
 from metarank_core.recipe import Objective
 from metarank_core.samples import FIRST_SAMPLE, QUICK_SIDE
 from metarank_core.trials.clock import Clock
-from metarank_core.trials.frozen import MAX_ROWS, MIN_ROWS, Extraction, FrozenModel
+from metarank_core.trials.failures import ModelFailure
+from metarank_core.trials.frozen import FIRST_ROWS, MIN_ROWS, Extraction, FrozenModel
 from metarank_core.trials.result import Trial
 from metarank_core.trials.trials import Candidate, Trials
 from metarank_core.zoo.spec import ModelSpec
@@ -48,23 +49,45 @@ class Search:
     side: float
     # The best out-of-fold figure of a frozen model.
     _to_beat: float = 0
+    # Of the frozen model that was saved last: its features, and the seconds that fitting and saving it took.
+    _best_extraction: Extraction | None = None
+    _fitting: float = 0
 
     def run(self, spec: ModelSpec) -> None:
+        self._explore(spec)
+        self._learn_from_more()
+
+    def _explore(self, spec: ModelSpec) -> None:
         trials, small = self.trials, spec.seeing(self.trials.data.view, QUICK_SIDE)
         frozen, fitting = self._first_frozen(small)
         rows = len(frozen.rows.labels)
-        if self._spare(small) < fitting + MIN_DRAWS * self._seconds(small):
+        is_asked_for = bool(trials.settings.stated_recipe)
+        if self._spare(small) < fitting + (0 if is_asked_for else MIN_DRAWS * self._seconds(small)):
             return
         prospects = Prospects.of(spec, frozen, len(trials.pictures), self._has_detail)
         logger.info("%s has %.1f points of headroom, with %.0f s left", spec.name, prospects.headroom, self.clock.left)
-        if larger := self._largest(spec, small, rows, fitting):
+        if not is_asked_for and (larger := self._largest(spec, small, rows, fitting)):
             self._try_more_pixels(prospects, larger, fitting)
-        if prospects.headroom < MIN_HEADROOM or not trials.held_out[:rows].any():
+        if not trials.held_out[:rows].any():
             return
 
         option = prospects.best_option(trials.data.view, self._seconds, lambda each: self._timetable(each).learning)
-        if option.effort.draws >= MIN_DRAWS and option.expected > self._to_beat + MIN_HEADROOM / 2:
+        is_promising = prospects.headroom >= MIN_HEADROOM and option.expected > self._to_beat + MIN_HEADROOM / 2
+        if option.effort.draws >= (1 if is_asked_for else MIN_DRAWS) and (is_asked_for or is_promising):
             self._fine_tune(option)
+
+    def _learn_from_more(self) -> None:
+        """Give a frozen winner the images that it has not seen, as far as the time that is left allows."""
+        best, extraction = self.trials.best, self._best_extraction
+        if not (best and best.frozen and extraction):
+            return
+        # The fit's time for each row, which is linear from `FIRST_ROWS` on.
+        fitting = self._fitting / extraction.count
+        seconds = self._seconds(best.spec)
+        affordable = (FIRST_SHARE * self._spare(best.spec) + extraction.count * seconds) / (seconds + fitting)
+        rows = min(int(affordable), extraction.capacity)
+        if rows > extraction.count and rows >= min(MIN_ENLARGEMENT * extraction.count, extraction.capacity):
+            self._freeze(extraction, rows, time.monotonic() + self._spare(best.spec) - rows * fitting)
 
     @property
     def _has_detail(self) -> bool:
@@ -86,7 +109,7 @@ class Search:
 
     def _first_frozen(self, spec: ModelSpec) -> tuple[FrozenModel, float]:
         """Also gives the seconds that it took besides running the network."""
-        extraction, rows = self.trials.extraction(spec), min(len(self.trials.pictures), MAX_ROWS)
+        extraction, rows = self.trials.extraction(spec), min(len(self.trials.pictures), FIRST_ROWS)
         began, seconds = time.monotonic(), FIRST_SHARE * self._spare(spec)
         if not self.trials.best and min(rows * self._seconds(spec), seconds) > LONGEST_WITHOUT_MODEL:
             self._freeze(extraction, EARLY_ROWS, began + seconds)
@@ -95,6 +118,7 @@ class Search:
 
     def _freeze(self, extraction: Extraction, rows: int, deadline: float) -> FrozenModel:
         trials, objective, spec = self.trials, self.trials.settings.objective, extraction.spec
+        began, known = time.monotonic(), extraction.count
         candidate = trials.freeze(extraction, rows, deadline)
         trials.tried.append(candidate.trial)
         frozen, best, speeds = candidate.frozen, trials.best, self.favourites.speeds
@@ -106,12 +130,14 @@ class Search:
         if best is None or best.spec == spec:
             is_better = True
         elif best.frozen:
-            is_better = frozen.out_of_fold.smooth_value(objective) > best.frozen.out_of_fold.smooth_value(objective)
+            is_better = is_better_out_of_fold(frozen.out_of_fold, best.frozen.out_of_fold, objective)
         else:
             is_better = should_replace(candidate, best, objective)
         if is_better:
             trials.keep(candidate, frozen.save)
             self._to_beat = frozen.value
+            self._best_extraction = extraction
+            self._fitting = max(time.monotonic() - began - (extraction.count - known) * self._seconds(spec), 0)
         return frozen
 
     def _largest(self, spec: ModelSpec, small: ModelSpec, rows: int, fitting: float) -> ModelSpec | None:
@@ -158,11 +184,17 @@ class Search:
                 self._to_beat = expected
             else:
                 trial = trial.model_copy(update={"note": f"{trial.note} It did not beat the best model so far."})
-        except Exception as error:
+        except ModelFailure as error:
             logger.info("Fine-tuning failed", exc_info=True)
-            note = f"It failed: {cause_of(error)}"
+            note = f"It failed: {error}"
             trial = Trial(model=spec.name, kind="finetuned", size=spec.preprocessing.size, note=note)
         trials.tried.append(trial)
+
+
+def is_better_out_of_fold(ours: Evaluation, theirs: Evaluation, objective: Objective) -> bool:
+    """On the images that both frozen models have, which are the first of the same order."""
+    shared = slice(min(len(ours), len(theirs)))
+    return ours[shared].smooth_value(objective) > theirs[shared].smooth_value(objective)
 
 
 def should_replace(candidate: Candidate, best: Candidate, objective: Objective) -> bool:

@@ -13,7 +13,8 @@ from metarank_core.finetune.pictures import DecodedPictures
 from metarank_core.finetune.timed import TimedRun
 from metarank_core.finetune.trainer import Trainer
 from metarank_core.jobs.train.prospects import Option
-from metarank_core.trials.frozen import MAX_ROWS, MIN_ROWS
+from metarank_core.trials.failures import model_at_fault
+from metarank_core.trials.frozen import FIRST_ROWS, MIN_ROWS
 from metarank_core.trials.result import Trial
 from metarank_core.trials.trials import Candidate, Trials
 
@@ -39,7 +40,7 @@ class Timetable(NamedTuple):
         affordable = max(MIN_ROWS, int(VALIDATION_SHARE * spare / seconds_per_picture))
         validated = min(int(trials.held_out.sum()), MAX_VALIDATION, affordable)
         validating, refitting = validated * seconds_per_picture, len(trials.pictures) * seconds_per_picture
-        if len(trials.pictures) > MAX_ROWS or refitting > REFITTING_SHARE * spare:
+        if len(trials.pictures) > FIRST_ROWS or refitting > REFITTING_SHARE * spare:
             refitting = 0
         return cls(spare - refitting - validating, refitting, validating, validated)
 
@@ -59,11 +60,12 @@ def fine_tune(trials: Trials, option: Option, timetable: Timetable) -> tuple[Can
     validated = [trials.pictures[row] for row in held_out[:rows].nonzero()[0][: timetable.validated]]
     validation = decoded(validated)
     most = min(max(MAX_DRAWS, MIN_EPOCHS * len(pictures)), MAX_EPOCHS * len(pictures), int(2 * effort.draws))
-    run = TimedRun.start(effort, frozen.head(~held_out[:rows], FIRST_FIT), pictures, most, trials.settings)
-    run.learn(held_out, began + timetable.learning, report)
-    model = run.at_full_size()
+    with model_at_fault():
+        run = TimedRun.start(effort, frozen.head(~held_out[:rows], FIRST_FIT), pictures, most, trials.settings)
+        run.learn(held_out, began + timetable.learning, report)
+        model = run.at_full_size()
 
-    with reusing_memory():
+    with model_at_fault(), reusing_memory():
         # A short run leaves the head behind the features, and the head has seen only small crops.
         features = model.features(pictures, deadline if timetable.refitting else 0)
         is_refitted = len(features) >= MIN_REFITTED * len(pictures) and np.isfinite(features).all()
