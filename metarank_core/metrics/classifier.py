@@ -21,7 +21,7 @@ MAX_CHOOSING_ROWS = 512
 # They come from this many classes at most, so that a left-out row has others of its class.
 MAX_CHOOSING_CLASSES = 128
 # The exact fit is cubic in its rows. Beyond this many, all rows are fitted through the kernel to the first ones.
-MAX_ANCHORS = 3000
+MAX_ANCHORS = 6000
 # Keeps the anchors' kernel invertible where some are copies of each other.
 JITTER = 1e-4
 # The deviation of a normal prior on the inverse temperature. Without it, every model that makes no mistake
@@ -55,24 +55,26 @@ class Classifier:
 class LowRankInverse:
     """What `ridge_inverse` gives, for the Nystrom approximation of the kernel: (I - factor @ factor.T) / RIDGE."""
 
-    # (rows, anchors): the kernel to the anchors, times `whitening`.
+    # (rows, anchors): the kernel to the anchors, divided by `root`, the Cholesky factor of its normal equations.
     factor: Array
-    whitening: Floats
+    root: Floats
 
     @classmethod
     def of(cls, rows: Array, anchors: Array) -> Self:
         from scipy.linalg import cholesky, solve_triangular
 
-        gram = RIDGE * (kernel(anchors @ anchors.T) + JITTER * np.eye(len(anchors)))
+        gram = kernel(anchors @ anchors.T)
+        gram[np.diag_indices_from(gram)] += JITTER
+        gram *= RIDGE
         factor = np.empty((len(rows), len(anchors)), dtype=np.float32)
         for part in blocks(len(rows), 1024):
             factor[part] = kernel(rows[part] @ anchors.T)
             values = factor[part].astype(np.float64)
             gram += values.T @ values
-        root = cholesky(gram)
+        root = cholesky(gram.T, overwrite_a=True)
         for part in blocks(len(rows), 1024):
-            factor[part] = solve_triangular(root, factor[part].T.astype(np.float64), trans="T").T
-        return cls(factor, solve_triangular(root, np.eye(len(root))))
+            factor[part] = solve_triangular(root, factor[part].T.astype(np.float64), trans="T", check_finite=False).T
+        return cls(factor, root)
 
     def __matmul__(self, targets: Floats) -> Floats:
         return (targets - self.factor @ self._projected(targets)) / RIDGE
@@ -86,7 +88,9 @@ class LowRankInverse:
 
     def weights(self, targets: Floats) -> Floats:
         """Of the anchors."""
-        return self.whitening @ self._projected(targets)
+        from scipy.linalg import solve_triangular
+
+        return solve_triangular(self.root, self._projected(targets))
 
     def _projected(self, targets: Floats) -> Array:
         return self.factor.T @ targets.astype(np.float32)

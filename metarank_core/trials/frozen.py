@@ -16,7 +16,7 @@ from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.finetune.heads import FINAL_FIT, Fit, LinearHead, fit_head, set_head
 from metarank_core.finetune.trainer import UNUSED_LOGIT
 from metarank_core.metrics.arrays import Floats, Indices
-from metarank_core.metrics.classifier import MAX_ANCHORS, Array, Classifier, fit_classifier, views_of
+from metarank_core.metrics.classifier import Array, Classifier, fit_classifier, views_of
 from metarank_core.metrics.objectives import prior_logits
 from metarank_core.model.weights import save_classifier
 from metarank_core.recipe import Objective
@@ -136,7 +136,7 @@ class FrozenModel:
         if not held_out.any() or len(set(self.rows.labels[~held_out])) < 2:
             return None
         # Among that many, the other validation images add little, and a second fit would take long.
-        if len(held_out) > MAX_ANCHORS:
+        if len(held_out) > FIRST_ROWS:
             return self.out_of_fold[held_out]
         classifier, judged = self.rows[~held_out].fit(self.classifier.views)[0], self.rows[held_out]
         return Evaluation.of(classifier.logits(judged.views), judged.labels)

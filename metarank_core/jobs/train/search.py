@@ -81,7 +81,7 @@ class Search:
         best, extraction = self.trials.best, self._best_extraction
         if not (best and best.frozen and extraction):
             return
-        # The fit's time for each row, which is linear from `FIRST_ROWS` on.
+        # A larger fit takes about as long for each row, since it is made once and not twice.
         fitting = self._fitting / extraction.count
         seconds = self._seconds(best.spec)
         affordable = (FIRST_SHARE * self._spare(best.spec) + extraction.count * seconds) / (seconds + fitting)
