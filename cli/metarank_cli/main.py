@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from importlib import import_module
 from typing import Annotated, Any
@@ -43,10 +44,17 @@ def _with_plain_flags(group: Any) -> Any:
     return group
 
 
+def _skip_last_collection() -> None:
+    gc.freeze()
+    # Triton, which torch imports, would list what was not collected as leaks.
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def main() -> None:
     # Importing torch makes a million lasting objects, which the collector would walk many times, and again at exit.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     own_process()
     # A name that the terminal's encoding lacks is shown escaped.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -12,7 +12,7 @@ from metarank_core.datasets import Dataset, Picture, Skipped
 from metarank_core.datasets.names import file_name
 from metarank_core.datasets.reading import CHECKING_SIDE, load, reader_threads
 from metarank_core.errors import InputError
-from metarank_core.metrics.arrays import TINY, blocks
+from metarank_core.metrics.arrays import blocks
 from metarank_core.model.folder import SPLITS_FILE, checked, path_of
 from metarank_core.model.record import ModelRecord
 from metarank_core.progress import Progress
@@ -40,7 +40,7 @@ class SplitRow(NamedTuple):
 
 def outline_text(outline: NDArray[np.float32]) -> str:
     """An image's lowest frequencies, at a byte each."""
-    return np.round(127 * outline / (np.abs(outline).max() + TINY)).astype(np.int8).tobytes().hex()
+    return np.round(127 * outline / (np.abs(outline).max() or 1)).astype(np.int8).tobytes().hex()
 
 
 def write_splits(folder: Path, rows: Iterable[SplitRow]) -> None:
@@ -67,7 +67,8 @@ def trained_on(
         return _by_name(rows, pictures)
     is_learnt = {row.digest: row.split != "test" for row in rows}
     outlines = np.array([np.frombuffer(bytes.fromhex(row.outline), np.int8) for row in rows], dtype=np.float32)
-    outlines /= np.linalg.norm(outlines, axis=1, keepdims=True) + TINY
+    # That of a blank image is all zeros.
+    outlines /= np.maximum(np.linalg.norm(outlines, axis=1, keepdims=True), 1)
     copies = np.array([int(row.copy) for row in rows])
 
     def is_training_image(picture: Picture) -> bool:

@@ -25,7 +25,9 @@ def test_the_training_folder_is_refused_however_it_is_packed(tmp_path):
 
 def test_training_images_and_their_copies_are_excluded_and_new_ones_count(shapes, tmp_path):
     data = shutil.copytree(shapes / "train", tmp_path / "data")
+    Image.new("RGB", (64, 64)).save(blank := data / "disc/blank.png")
     save_model(untrained("test_resnet"), "frozen", data, tmp_path / "model")
+    blank.unlink()
     model = load(tmp_path / "model")
     before = model.evaluate(data)
     assert (before.pictures, before.excluded) == (7, 29)

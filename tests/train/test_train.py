@@ -111,6 +111,7 @@ def test_the_commands_work_together(shapes, tiny_zoo, tmp_path):
     output, report = tmp_path / "model", tmp_path / "report.html"
     run = metarank("train", data, "--models", tiny_zoo, "--max-params", "5M", "--output", output, "--report", report)
     result = json.loads((output / "result.json").read_text())
+    assert "leaked" not in run.stderr and "Warning" not in run.stderr
     assert f"{result['accuracy']:.1f}% accuracy with mobilenet" in run.stdout
     assert "&lt;b&gt;disc" in report.read_text()
 

@@ -71,10 +71,17 @@ class Search:
         if not trials.held_out[:rows].any():
             return
 
-        option = prospects.best_option(trials.data.view, self._seconds, lambda each: self._timetable(each).learning)
+        option = self._best_option(prospects)
+        # A fine-tuning that cannot see every image once is less sure to gain than the frozen model is from the rest.
+        if not is_asked_for and option.effort.draws < len(trials.pictures):
+            self._learn_from_more()
+            option = self._best_option(prospects)
         is_promising = prospects.headroom >= MIN_HEADROOM and option.expected > self._to_beat + MIN_HEADROOM / 2
         if option.effort.draws >= (1 if is_asked_for else MIN_DRAWS) and (is_asked_for or is_promising):
             self._fine_tune(option)
+
+    def _best_option(self, prospects: Prospects) -> Option:
+        return prospects.best_option(self.trials.data.view, self._seconds, lambda each: self._timetable(each).learning)
 
     def _learn_from_more(self) -> None:
         """Give a frozen winner the images that it has not seen, as far as the time that is left allows."""
