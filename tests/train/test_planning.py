@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -93,3 +94,10 @@ def test_images_that_only_one_model_saw_are_no_evidence():
     assert not should_replace(candidate(range(100), wrong={0, 1, 2}), frozen, "accuracy")
     assert not should_replace(candidate(range(10, 100), wrong=()), frozen, "accuracy")
     assert should_replace(candidate(range(100), wrong=range(10, 100)), frozen, "accuracy")
+
+
+@pytest.mark.parametrize(("images", "is_replaced"), [(8, False), (50, True)])
+def test_a_tie_goes_to_the_fine_tuned_model_only_on_enough_images(images, is_replaced):
+    frozen = replace(candidate(range(images), wrong={0}), frozen=object())
+    assert should_replace(candidate(range(images), wrong={1}), frozen, "accuracy") == is_replaced
+    assert not should_replace(candidate(range(images), wrong={1, 2}), frozen, "accuracy")

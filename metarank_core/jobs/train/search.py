@@ -27,6 +27,8 @@ MIN_ENLARGEMENT = 1.2
 # In points of headroom. Below the first, fine-tuning is not tried. Below the second, more pixels come before it.
 # From there to a decisive headroom, what they add is measured.
 MIN_HEADROOM, LARGE_HEADROOM = 1.0, 5.0
+# On fewer validation images, a much worse model often ties with a better one.
+MIN_IMAGES_FOR_A_TIE = 30
 # A run that draws fewer pictures does not help.
 MIN_DRAWS = 400
 # Saving a model, loading it again and writing its figures take about as long as loading it this many times.
@@ -205,6 +207,11 @@ def is_better_out_of_fold(ours: Evaluation, theirs: Evaluation, objective: Objec
 
 
 def should_replace(candidate: Candidate, best: Candidate, objective: Objective) -> bool:
-    """Only on evidence from the same validation images. The probabilities settle a tie."""
-    paired = candidate.paired_with(best)
-    return paired is not None and paired[0].sort_key(objective) > paired[1].sort_key(objective)
+    """Only if it is at least as good on the same validation images."""
+    if (paired := candidate.paired_with(best)) is None:
+        return False
+    ours, theirs = (each.sort_key(objective) for each in paired)
+    # A fine-tuned model is less confident than a frozen one that is as accurate, so probabilities are a last resort.
+    if best.frozen and not candidate.frozen and len(paired[0]) >= MIN_IMAGES_FOR_A_TIE:
+        return ours[0] >= theirs[0]
+    return ours > theirs
