@@ -48,8 +48,8 @@ def read_checkpoint(path: Path, averaged: bool = True) -> tuple[Weights, bool]:
             stored: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
-            f"{path} is not a file of plain tensors, and loading it could run code. "
-            "Save the weights alone, with torch.save(model.state_dict(), ...) or safetensors."
+            f"{path} is not a file of plain tensors, or has the format from before torch 1.6, and loading it could run "
+            "code. Save the weights alone, with torch.save(model.state_dict(), ...) or safetensors."
         ) from error
     except (SafetensorError, RuntimeError, EOFError, LookupError, OSError) as error:
         raise InputError(f"{path} cannot be read as a checkpoint: {error}") from error

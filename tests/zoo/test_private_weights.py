@@ -83,11 +83,16 @@ def test_a_deeper_architectures_weights_are_refused(tmp_path):
         loaded(tmp_path / "best.pt", "resnet18")
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_what_training_scripts_keep_beside_the_weights_is_skipped(weights, tmp_path, zipped):
+def test_what_training_scripts_keep_beside_the_weights_is_skipped(weights, tmp_path):
     beside = {"args": Namespace(output=Path("runs"), lr=np.float32(0.1)), "metric": np.float64(91), "curve": np.ones(3)}
-    torch.save({"state_dict": weights, **beside}, tmp_path / "best.pth.tar", _use_new_zipfile_serialization=zipped)
+    torch.save({"state_dict": weights, **beside}, tmp_path / "best.pth.tar")
     torch.testing.assert_close(loaded(tmp_path / "best.pth.tar").state_dict(), weights, rtol=0, atol=0)
+
+
+def test_the_format_that_torch_no_longer_reads_safely_is_named(weights, tmp_path):
+    torch.save(weights, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match=r"before torch 1\.6"):
+        loaded(tmp_path / "old.pth")
 
 
 @pytest.mark.parametrize("key", ["state_dict_ema", "model_ema"])
