@@ -99,14 +99,12 @@ class Extractor:
         return self._load()
 
     def _load(self) -> Backbone:
-        if self._preloaded:
-            return copy.deepcopy(self._preloaded)
-        backbone = load_backbone(self.spec)
+        backbone = copy.deepcopy(self._preloaded) if self._preloaded else load_backbone(self.spec)
         backbone.network.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return backbone
 
     def _load_finite(self) -> Backbone:
-        backbone = self._load()
+        backbone = load_backbone(self.spec)
         if not all(weights.isfinite().all() for weights in backbone.network.parameters()):
             raise FloatingPointError("its weights are not finite (NaN or infinity)")
         return backbone
