@@ -109,9 +109,7 @@ class Ranking:
         if not (allowed := self._scores.keys() - self._over.keys()):
             causes = " ".join(f"{failure.name}: {failure.reason}" for failure in self._failed)
             raise InputError(f"No model{' within the limits' if self._over else ''} could be run. {causes}")
-        candidates = self._candidates(self._models)
-        order = np.argsort(-self._selector.fused.predict(candidates), kind="stable")
-        return [self._models[name] for model in order if (name := candidates.zoo.names[model]) in allowed]
+        return [self._models[identity] for identity in self._fused_order() if identity in allowed]
 
     def measure(self) -> tuple[ModelFacts, Measurement]:
         """The favourite as a frozen model: on more pictures, and on held-out ones where there are any."""
@@ -191,13 +189,15 @@ class Ranking:
             selector=self._fitted.key,
         )
 
+    def _fused_order(self) -> list[str]:
+        """All the identities, best first."""
+        candidates = self._candidates(self._models)
+        order = np.argsort(-self._selector.fused.predict(candidates), kind="stable")
+        return [candidates.zoo.names[model] for model in order]
+
     def _order_without_test_results(self, known: Mapping[str, Known]) -> list[str]:
         """The names in the fused ranker's order. Models with a validation result share their places by that."""
-        candidates = self._candidates(self._models)
-        order = [
-            candidates.zoo.names[model]
-            for model in np.argsort(-self._selector.fused.predict(candidates), kind="stable")
-        ]
+        order = self._fused_order()
         validation = {each: found for each in order if each in known and (found := known[each].validation) is not None}
         best_first = iter(sorted(validation, key=lambda each: -validation[each]))
         return [self._models[next(best_first) if each in validation else each].name for each in order]

@@ -24,6 +24,8 @@ FIRST_SHARE, CHEAP_SHARE = 0.75, 0.2
 LONGEST_WITHOUT_MODEL, EARLY_ROWS = 40, 256
 # More pixels are worth another pass if a side grows by this factor.
 MIN_ENLARGEMENT = 1.2
+# More images are worth another fit if their number grows by this factor.
+MIN_ROW_GROWTH = 1.2
 # In points of headroom. Below the first, fine-tuning is not tried. Below the second, more pixels come before it.
 # From there to a decisive headroom, what they add is measured.
 MIN_HEADROOM, LARGE_HEADROOM = 1.0, 5.0
@@ -95,7 +97,7 @@ class Search:
         seconds = self._seconds(best.spec)
         affordable = (FIRST_SHARE * self._spare(best.spec) + extraction.count * seconds) / (seconds + fitting)
         rows = min(int(affordable), extraction.capacity)
-        if rows > extraction.count and rows >= min(MIN_ENLARGEMENT * extraction.count, extraction.capacity):
+        if rows > extraction.count and rows >= min(MIN_ROW_GROWTH * extraction.count, extraction.capacity):
             self._freeze(extraction, rows, time.monotonic() + self._spare(best.spec) - rows * fitting)
 
     @property
