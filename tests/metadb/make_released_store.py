@@ -8,14 +8,13 @@ import shutil
 import sys
 from pathlib import Path
 
+from metarank_core import recommend
+from metarank_core.jobs import curating
 from metarank_core.jobs.gathering import gather
 from metarank_core.jobs.importing import import_results
 from metarank_core.jobs.pairs import Workshop
 from metarank_core.jobs.planning import plan_refresh
 from metarank_core.jobs.registering import register
-
-from metarank_core import recommend
-from metarank_core.jobs import curating
 from metarank_core.metadb.store import Store
 from metarank_core.settings import load_settings
 from tests.support import TINY_ZOO, write_shapes
