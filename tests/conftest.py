@@ -11,6 +11,9 @@ from metarank_core.metadb.store import Store
 from metarank_core.zoo import hub  # noqa: F401  (it limits the timeouts of tests that download through timm)
 from tests.support import TINY_ZOO, S3Server, write_shapes
 
+# Some tests import ONNX Runtime themselves.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
+from metarank_core.features.onnx_session import onnx_session
 from metarank_core.files import atomic_write
 from metarank_core.keys import content_key
 from metarank_core.progress import Progress, silent
@@ -64,9 +65,8 @@ def _measure(spec: ModelSpec, name: str) -> float:
 def onnx_latency_ms(graph: bytes | str, spec: ModelSpec) -> float:
     """Of a graph, or of its file."""
     import numpy as np
-    import onnxruntime
 
-    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    session = onnx_session(graph)
     picture = np.zeros((1, *spec.preprocessing.shape), dtype=np.float32)
     return _median_ms(lambda: session.run(None, {"pixels": picture}))
 

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 from metarank_core.errors import InputError
+from metarank_core.features.onnx_session import onnx_session
 from metarank_core.features.pixels import Normalise, stack_crops
 from metarank_core.features.tracing import traced
 from metarank_core.files import atomic_write
@@ -55,7 +56,6 @@ def check_installed() -> None:
 def export_onnx(model: Predictor, images: Sequence[Image.Image], path: Path) -> None:
     """From normalised pixels to logits. The file appears only if ONNX Runtime agrees with torch on the images."""
     import onnx
-    import onnxruntime
 
     backbone, preprocessing = load_backbone(model.spec), model.record.preprocessing
     network = (_WithClassifier(backbone, model.classifier) if model.classifier else backbone.network).eval()
@@ -68,7 +68,7 @@ def export_onnx(model: Predictor, images: Sequence[Image.Image], path: Path) -> 
     onnx.helper.set_model_props(graph, {"classes": json.dumps(model.classes), "preprocessing": json.dumps(described)})
     with atomic_write(path) as partial:
         partial.write_bytes(graph.SerializeToString())
-        session = onnxruntime.InferenceSession(str(partial), providers=["CPUExecutionProvider"])
+        session = onnx_session(str(partial))
         (found,) = session.run(None, {"pixels": pixels.numpy()})
         if not (difference := np.abs(softmax(found) - softmax(expected)).max()) <= TOLERANCE:
             raise ArithmeticError(f"ONNX Runtime's probabilities differ from torch's by {difference:.2g}")
