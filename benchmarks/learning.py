@@ -10,10 +10,10 @@ import pandas as pd
 
 from metarank_core.datasets import open_dataset
 from metarank_core.datasets.splitting import training_splits
-from metarank_core.features.device import working_device
-from metarank_core.finetune.data import TrainingData
-from metarank_core.finetune.sweep import LearningRateSweep
 from metarank_core.settings import load_settings
+from metarank_core.trials.data import TrialData
+from metarank_core.trials.opening import side_for
+from metarank_core.trials.running import run_trial
 from metarank_core.zoo.resolve import resolve_models
 
 
@@ -24,13 +24,14 @@ def main(suite: Path, datasets: str, model: str) -> None:
         with open_dataset(suite / f"{name}.zip") as dataset:
             training = settings.training(len(dataset.splits["train"]))
             # The suite's runs saw the central square.
-            data = TrainingData(dataset, training_splits(dataset), "crop", working_device())
-            sweep = LearningRateSweep.start(spec, data, training, settings.precision)
-            sweep.advance(training.steps)
-            outcome = sweep.conclude()
+            options = {"objective": "accuracy", "precision": settings.precision, "device": settings.device}
+            data = TrialData(dataset, training_splits(dataset), "crop", side_for([spec]), **options)
+            candidate = run_trial(spec, training, data)
+            accuracy = candidate.test().value("accuracy")
         runs = " and ".join(f"{accuracy:.1f}" for accuracy in recorded[name, spec.name])
-        accuracy = outcome.test.value("accuracy")
-        print(f"{name}: {accuracy:.1f} at rate {outcome.rate:g}, in {outcome.seconds:.0f} s; recorded {runs}")
+        trial = candidate.trial
+        rate = trial.recipe["learning_rate"]
+        print(f"{name}: {accuracy:.1f} at rate {rate:g}, in {trial.seconds:.0f} s; recorded {runs}")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from metarank_core.datasets.splitting import training_splits
 from metarank_core.features.device import working_device
 from metarank_core.features.memory import own_process
 from metarank_core.finetune.data import TrainingData
-from metarank_core.finetune.sweep import LearningRateSweep
+from metarank_core.finetune.run import Run
 from metarank_core.recipe import MIN_STEPS, Recipe, Training
 from metarank_core.zoo.resolve import default_zoo
 
@@ -50,9 +50,10 @@ def finetuning(data: Path, steps: int) -> None:
     with open_dataset(data) as dataset:
         splits = TrainingData(dataset, training_splits(dataset), "crop", working_device())
         for name, spec in default_zoo().items():
-            sweep, ticks = LearningRateSweep.start(spec, splits, training, "auto"), []
-            sweep.advance(steps + 1, after_step=lambda ticks=ticks: ticks.append(time.perf_counter()))
-            rates[name] = steps * len(sweep.trainers) * usual.BATCH / (time.perf_counter() - ticks[0])
+            run = Run.start(spec, splits, training, "auto")
+            ticks = []
+            run.train(after_step=lambda _share, ticks=ticks: ticks.append(time.perf_counter()))
+            rates[name] = steps * len(run.trainers) * usual.BATCH / (time.perf_counter() - ticks[0])
             print(f"{name}: {rates[name]:.1f} against {baselines[name]:.1f}, {rates[name] / baselines[name]:.1f}x")
     print(f"Geometric mean: {statistics.geometric_mean(rates[name] / baselines[name] for name in rates):.1f}x")
     for side, speeds in (("MetaRank", rates), ("the usual loop", baselines)):

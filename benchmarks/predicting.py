@@ -13,13 +13,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import timm
 import torch
 from PIL import Image
 
 from metarank_core import load, train
 from metarank_core.features.extractor import Extractor
+from metarank_core.features.onnx_session import onnx_session
 
 BATCH = 16
 
@@ -36,7 +36,7 @@ def main(archive: Path, budget: float, output: Path | None, scratch: Path) -> No
     network = timm.create_model(f"local-dir:{output}", pretrained=True).eval().requires_grad_(False)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     batches = torch.stack([transform(image) for image in images]).split(BATCH)
-    session = onnxruntime.InferenceSession(result.onnx)
+    session = onnx_session(result.onnx)
 
     def labels(run: Callable[[torch.Tensor], np.ndarray]) -> list[str]:
         return [model.classes[number] for batch in batches for number in run(batch).argmax(1)]

@@ -9,6 +9,9 @@ SAMPLE_SIZES = (64, 128, 256, 512, 1024)
 # Every candidate is scored on this many pictures. The favourite is then measured on more.
 FIRST_SAMPLE = 128
 
+# The held-out images that a recommendation, or a trial that teaches the planner, is evaluated on.
+HELD_OUT_SAMPLE = 300
+
 # A class enters a sample with this many pictures.
 OPENING_SIZE = 4
 

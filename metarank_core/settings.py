@@ -18,6 +18,7 @@ from pydantic_settings import (
 )
 
 from metarank_core.errors import InputError, explain_invalid
+from metarank_core.portfolio import PORTFOLIO, PORTFOLIO_NAME
 from metarank_core.recipe import DEFAULT_RECIPE, Objective, Recipe, Training, View
 
 Precision = Literal["auto", "bfloat16", "float32"]
@@ -38,7 +39,8 @@ class Settings(BaseSettings):
     starter: bool = Field(default=True, description="Whether the history includes the one that ships with MetaRank.")
     models: Annotated[tuple[str, ...], NoDecode] = Field(default=(), description="The candidates; by default the nine.")
     precision: Precision = Field(
-        default="auto", description="`bfloat16`, `float32`, or `auto` for bfloat16 where the hardware has it."
+        default="auto",
+        description="`bfloat16`, `float32`, or `auto` for the fastest that gives the same features, int8 included.",
     )
     device: str = Field(
         default="auto", description="`cpu`, `mps`, `cuda`, `cuda:N`, or `auto` for the best on which a kernel runs."
@@ -48,7 +50,9 @@ class Settings(BaseSettings):
         description="What a model sees of a picture: `whole`, `crop` (its centre), or `auto` to decide by dataset.",
     )
     objective: Objective = Field(default="accuracy", description="`accuracy`, `balanced_accuracy` or `macro_f1`.")
-    recipe: str = Field(default=DEFAULT_RECIPE, description="The name of the fine-tuning recipe in use.")
+    recipe: str = Field(
+        default=DEFAULT_RECIPE, description="The name of the fine-tuning recipe in use, or `portfolio`."
+    )
     recipes: dict[str, Recipe] = Field(default={}, description="Your own recipes, by name.")
     steps: PositiveInt | None = Field(default=None, description="Fine-tune for this many steps, not the recipe's.")
 
@@ -95,7 +99,7 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _recipe_exists(self) -> Self:
-        if self.recipe != DEFAULT_RECIPE and self.recipe not in self.recipes:
+        if self.recipe not in (DEFAULT_RECIPE, PORTFOLIO_NAME, *PORTFOLIO, *self.recipes):
             raise ValueError(f"there is no [recipes.{self.recipe}] in the settings file")
         return self
 
@@ -112,15 +116,23 @@ class Settings(BaseSettings):
         return init_settings, env_settings, InitSettingsSource(settings_cls, _settings_in(path) if path else {})
 
     @property
-    def stated_recipe(self) -> dict[str, Any]:
-        """The fields of the recipe that the user has set."""
-        stated = self.recipes.get(self.recipe, Recipe()).model_dump(exclude_unset=True, exclude_none=True)
-        return stated | ({"steps": self.steps} if self.steps else {})
+    def chosen_recipes(self) -> dict[str, Recipe]:
+        """By name: the one that `recipe` names, or those of the portfolio."""
+        if self.recipe == PORTFOLIO_NAME and self.recipe not in self.recipes:
+            return PORTFOLIO
+        return {self.recipe: ({DEFAULT_RECIPE: Recipe()} | PORTFOLIO | self.recipes)[self.recipe]}
+
+    def trainings(self, pictures: int) -> list[Training]:
+        """How a dataset with this many training images is fine-tuned."""
+        recipes = self.chosen_recipes.items()
+        return [Training.of(name, recipe, self.objective, pictures, self.steps, self.view) for name, recipe in recipes]
 
     def training(self, pictures: int) -> Training:
-        """How a dataset with this many training pictures is fine-tuned."""
-        recipe = self.recipes.get(self.recipe, Recipe())
-        return Training.of(self.recipe, recipe, self.objective, pictures, self.steps, self.view)
+        """Where one recipe is needed."""
+        training, *others = self.trainings(pictures)
+        if others:
+            raise InputError(f"Only refresh and train take the whole portfolio. Name one of {', '.join(PORTFOLIO)}.")
+        return training
 
 
 def load_settings(**arguments: Any) -> Settings:

@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import time
 from annotationlib import Format
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -105,6 +106,9 @@ LIMITS: dict[str, Any] = {
         str | None, _limit("--licence", "--license", metavar="LIST", help="Those allowed, such as 'apache*,mit'.")
     ],
 }
+
+# A budget covers the whole command.
+STARTED = time.monotonic()
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}

@@ -79,9 +79,12 @@ def publish_open_problems(key: str, url: str, problems: Sequence[Problem]) -> No
 
 
 def publish_refresh(url: str, summary: RefreshSummary, computed: Sequence[Work]) -> None:
-    kinds = {"scores": "scores", "accuracy": "fine-tuning"}
     rows = [
-        (work.dataset.name, work.model.name, ", ".join(kinds[kind] for kind in work.paths))
+        (
+            work.dataset.name,
+            work.model.name,
+            ", ".join("fine-tuning" if kind == "accuracy" else kind for kind in work.paths),
+        )
         for work in computed
         if work.model
     ]

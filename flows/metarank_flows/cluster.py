@@ -211,8 +211,8 @@ def distribute(
         # Remembered, so that fine-tuning waits for a GPU worker that is starting again.
         has_gpus = has_gpus or (gpus > 0 and settings.device != "cpu")
         while waiting and len(running) < len(workers):
-            needs_gpu = has_gpus and waiting[0].training is not None
-            if needs_gpu and sum(each.training is not None for each in running.values()) >= gpus:
+            needs_gpu = has_gpus and bool(waiting[0].trainings)
+            if needs_gpu and sum(bool(each.trainings) for each in running.values()) >= gpus:
                 break
             unit, hosts = waiting.popleft(), [worker["host"] for worker in workers]
             placement = {"key": f"work-{uuid.uuid4().hex}", "resources": {GPU: 1} if needs_gpu else None}

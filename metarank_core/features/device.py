@@ -13,6 +13,8 @@ from metarank_core.settings import Precision
 
 # Above this many pixels a side, whole attention matrices take too much memory.
 LARGEST_PLAIN_ATTENTION = 256
+NOMINAL_SPEEDS = {"core": 50, "core with bfloat16": 125, "mps": 500, "cuda": 5000}
+MOST_USEFUL_CORES = 8
 REMEDIES = {
     "cuda": "Install the build of torch that suits the card and its driver: CUDA 13 builds need driver 580 or later "
     "and a card newer than the V100, and CUDA 12.6 builds serve older ones. In a container, put the driver's "
@@ -43,6 +45,14 @@ def device_problems() -> list[str]:
     """Accelerators that this machine has and torch cannot use, each with a remedy."""
     has_card = any(Path("/dev").glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
     return list(filter(None, map(_fault, dict.fromkeys([*_present(), *(["cuda"] if has_card else [])]))))
+
+
+def nominal_speed(device: torch.device) -> float:
+    """The billions of multiply-adds a second that a device of its kind reaches in inference."""
+    if device.type != "cpu":
+        return NOMINAL_SPEEDS[device.type]
+    per_core = NOMINAL_SPEEDS["core with bfloat16" if uses_bfloat16("auto", device) else "core"]
+    return per_core * min(os.process_cpu_count() or 1, MOST_USEFUL_CORES)
 
 
 def uses_bfloat16(precision: Precision, device: torch.device) -> bool:

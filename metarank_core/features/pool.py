@@ -16,8 +16,8 @@ MAX_PARAMETERS = 300_000_000
 class ExtractorPool:
     """torch is imported only when it is needed."""
 
-    def __init__(self, precision: Precision, device: str = "auto") -> None:
-        self.precision, self._device = precision, device
+    def __init__(self, precision: Precision, device: str = "auto", int8: bool = True) -> None:
+        self.precision, self._device, self._int8 = precision, device, int8
         self._loaded: dict[str, Extractor] = {}
 
     @property
@@ -30,8 +30,11 @@ class ExtractorPool:
     def arithmetic(self) -> str:
         """What the precision setting comes to on this machine."""
         from metarank_core.features.device import uses_bfloat16, working_device
+        from metarank_core.features.speedups import uses_int8
 
-        return "bfloat16" if uses_bfloat16(self.precision, working_device(self._device)) else "float32"
+        device = working_device(self._device)
+        floats = "bfloat16" if uses_bfloat16(self.precision, device) else "float32"
+        return f"int8 and {floats}" if self._int8 and uses_int8(self.precision, device) else floats
 
     def made_with(self, spec: ModelSpec) -> str:
         """What decides a model's features besides its spec and the pictures."""
@@ -40,7 +43,7 @@ class ExtractorPool:
     def get(self, spec: ModelSpec) -> Extractor:
         from metarank_core.features.extractor import Extractor
 
-        extractor = self._loaded.pop(spec.key, None) or Extractor(spec, self.precision, self._device)
+        extractor = self._loaded.pop(spec.key, None) or Extractor(spec, self.precision, self._device, int8=self._int8)
         self._loaded[spec.key] = extractor
         while (
             len(self._loaded) > 1 and sum(each.spec.parameters or 0 for each in self._loaded.values()) > MAX_PARAMETERS

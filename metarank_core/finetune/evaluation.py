@@ -10,8 +10,6 @@ from metarank_core.metrics.arrays import Floats, Indices, log_sum_exp
 from metarank_core.metrics.objectives import SHARE_POWER, objective_value
 from metarank_core.recipe import Objective
 
-RESAMPLES = 200
-
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -56,10 +54,3 @@ class Evaluation:
     def sort_key(self, objective: Objective) -> tuple[float, float]:
         """By the objective, and then by the probabilities, since a small validation split often ties."""
         return (-np.inf, -np.inf) if self.diverged else (self.value(objective), self.smooth_value(objective))
-
-    def lead_over(self, other: Evaluation, objective: Objective) -> tuple[float, float]:
-        """The difference in points on the pictures that both saw, and its standard error by a paired bootstrap."""
-        count = min(len(self), len(other))
-        samples = [np.arange(count), *np.random.default_rng(0).integers(count, size=(RESAMPLES, count))]
-        lead, *resampled = (self[rows].value(objective) - other[rows].value(objective) for rows in samples)
-        return lead, float(np.std(resampled))

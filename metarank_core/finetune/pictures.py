@@ -10,7 +10,7 @@ import torch
 from metarank_core.datasets import Dataset, Picture
 from metarank_core.datasets.sampling import WORKING_SIDE
 from metarank_core.features.pixels import centre_crop
-from metarank_core.recipe import View
+from metarank_core.recipe import Recipe, View
 from metarank_core.zoo.spec import ModelSpec, Preprocessing
 
 # The share of the central square that a recipe's run is judged on, where the view is a crop.
@@ -19,10 +19,20 @@ MAX_HOST_BYTES = 2**30
 DECODED_AT_ONCE = 256
 
 
-def with_view(spec: ModelSpec, view: View) -> ModelSpec:
-    """The model at its own size, as a recipe fine-tunes it."""
+def as_used(spec: ModelSpec, recipe: Recipe, view: View) -> ModelSpec:
+    """The model as it sees images once the recipe has trained it."""
+    if recipe.size or recipe.head == "fitted":
+        return spec.resized(view, recipe.size or spec.preprocessing.size)
     changes = {"squash": view == "whole", "crop": 1.0 if view == "whole" else EVALUATION_CROP}
     return spec.model_copy(update={"preprocessing": spec.preprocessing.model_copy(update=changes)})
+
+
+def as_trained(used: ModelSpec, recipe: Recipe) -> ModelSpec:
+    """The model as it sees its random crops, which are taken from images of the size at which it is used."""
+    seen = used.preprocessing
+    size = min(used.nearest_size(recipe.training_size or seen.size), seen.size)
+    smaller = seen.model_copy(update={"size": size, "crop": seen.crop * size / seen.size})
+    return used if size == seen.size else used.model_copy(update={"preprocessing": smaller})
 
 
 def square_of(preprocessing: Preprocessing) -> Preprocessing:

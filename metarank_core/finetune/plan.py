@@ -53,6 +53,6 @@ def draw_crops(recipe: Recipe, shape: tuple[int, int], random: torch.Generator) 
         length = extent.sqrt().clamp(max=1)
         crops[..., axis, axis] = length
         crops[..., axis, 2] = uniform(-1, 1) * (1 - length)
-    if recipe.flip:
+    if recipe.flip is True:
         crops[..., 0, 0] *= torch.where(uniform(0, 1) < 0.5, -1, 1)
     return crops

@@ -3,13 +3,11 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any, Self
 
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
 
@@ -59,13 +57,11 @@ class Trainer:
         width: int,
         recipe: Recipe,
         bfloat16: bool,
-        smoothing: float = 0,
     ) -> None:
         self.spec, self.network, self.head, self.bfloat16 = spec, backbone.network, head, bfloat16
-        self._backbone = backbone
         self.device = device = next(head.parameters()).device
         self._layout = training_layout(self.network, device)
-        self._recipe, self._smoothing, self.classes = recipe, smoothing, width
+        self._recipe, self.classes = recipe, width
         self._start = {name: value.to("cpu", copy=True) for name, value in self.network.state_dict().items()}
         self._part, self._evaluation_batch = recipe.batch_size, EVALUATION_BATCHES[device.type]
 
@@ -90,8 +86,9 @@ class Trainer:
 
     @classmethod
     def of(cls, spec: ModelSpec, width: int, recipe: Recipe, precision: Precision, device: torch.device) -> Self:
-        """For the whole network, under a zeroed head."""
+        """Under a zeroed head."""
         backbone, head, bfloat16 = trainable(spec, width, precision, device)
+        _freeze(backbone, recipe.frozen_share, torch.zeros(MIN_PART, *spec.preprocessing.shape, device=device))
         return cls(spec, backbone, head, width, recipe, bfloat16).captured()
 
     def captured(self) -> Self:
@@ -134,19 +131,22 @@ class Trainer:
                 self.wait()
         return time.perf_counter() - began
 
-    def evaluate(self, pictures: DecodedPictures, deadline: float = math.inf) -> Evaluation:
-        """Of the first pictures only, if the deadline comes. It is a moment of `time.monotonic`."""
-        batches = self._batches(self._logits, pictures, deadline)
-        return Evaluation.joined(
-            [
-                Evaluation.of(logits[:, : self.classes].numpy(), pictures.labels[rows].numpy())
-                for rows, logits in batches
-            ]
-        )
-
-    def features(self, pictures: DecodedPictures, deadline: float = math.inf) -> NDArray[Any]:
-        """The inputs of the head, likewise."""
-        return torch.cat([features for _, features in self._batches(self._features, pictures, deadline)]).numpy()
+    @torch.no_grad()
+    def evaluate(self, pictures: DecodedPictures) -> Evaluation:
+        self.wait()
+        self.network.eval()
+        batches = []
+        done = 0
+        while done < len(pictures):
+            rows = torch.arange(done, min(done + self._evaluation_batch, len(pictures)))
+            try:
+                batches.append(self._logits(pictures.take(rows))[:, : self.classes].cpu())
+                done += len(rows)
+            except RuntimeError as error:
+                if len(rows) == 1 or not is_out_of_memory(error):
+                    raise
+                self._evaluation_batch = len(rows) // 2
+        return Evaluation.of(torch.cat(batches).numpy(), pictures.labels.numpy())
 
     def wait(self) -> None:
         """A GPU works behind the steps that are queued for it."""
@@ -155,14 +155,18 @@ class Trainer:
         elif self.device.type == "mps":
             torch.mps.synchronize()
 
-    def save(self, folder: Path, classes: Sequence[str]) -> None:
+    def trained_backbone(self, spec: ModelSpec) -> tuple[Backbone, nn.Module]:
+        """A copy on the CPU, and its head. `spec` may have another size than that of the training."""
         self.wait()
-        backbone, trained = load_backbone(self.spec), self.network.state_dict()
-        backbone.new_head(len(classes))
-        # Cutting each tensor to the saved shape drops the head's padding.
-        shapes = {name: tuple(map(slice, value.shape)) for name, value in backbone.network.state_dict().items()}
-        backbone.network.load_state_dict({name: trained[name][shape] for name, shape in shapes.items()})
-        backbone.save(folder, classes, self.spec.preprocessing)
+        backbone = load_backbone(spec)
+        head = backbone.new_head(self.classes)
+        for own, trained in zip(head.parameters(), self.head.parameters(), strict=True):
+            own.data.copy_(trained.data[: self.classes])
+        # The head is padded, and a position embedding for another size stays as it was pretrained.
+        shapes = {name: value.shape for name, value in backbone.network.state_dict().items()}
+        fitting = {name: value for name, value in self.network.state_dict().items() if value.shape == shapes[name]}
+        backbone.network.load_state_dict(fitting, strict=False)
+        return backbone, head
 
     def state(self) -> dict[str, torch.Tensor]:
         """All that a step changes, on the CPU."""
@@ -187,33 +191,9 @@ class Trainer:
     def _own_stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
-    @torch.no_grad()
-    def _batches(
-        self, compute: Callable[[torch.Tensor], torch.Tensor], pictures: DecodedPictures, deadline: float
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Rows of the pictures, and what is computed from them in evaluation mode."""
-        self.wait()
-        self.network.eval()
-        done = 0
-        while done < len(pictures) and (not done or time.monotonic() < deadline):
-            rows = torch.arange(done, min(done + self._evaluation_batch, len(pictures)))
-            try:
-                found = compute(pictures.take(rows)).cpu()
-            except RuntimeError as error:
-                if len(rows) == 1 or not is_out_of_memory(error):
-                    raise
-                self._evaluation_batch = len(rows) // 2
-                continue
-            yield rows, found
-            done += len(rows)
-
     def _logits(self, pixels: torch.Tensor) -> torch.Tensor:
         with self._precision():
             return self.network(self._inputs(pixels)).float() + self._padding
-
-    def _features(self, pixels: torch.Tensor) -> torch.Tensor:
-        with self._precision():
-            return self._backbone.embed(self._inputs(pixels)).features.float()
 
     def _inputs(self, pixels: torch.Tensor) -> torch.Tensor:
         return self._normalise(pixels).contiguous(memory_format=self._layout)
@@ -253,9 +233,8 @@ class Trainer:
         for pixels, labels, crops in zip(*inputs, strict=True):
             grid = functional.affine_grid(crops, [len(crops), 3, size, size], align_corners=False)
             logits = self._logits(functional.grid_sample(pixels.float(), grid, "bilinear", "reflection", False))
-            (
-                functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=self._smoothing) / batch
-            ).backward()
+            loss = functional.cross_entropy(logits, labels, reduction="sum") / batch
+            loss.backward()
 
     def _update(self) -> None:
         nn.utils.clip_grad_norm_(self._trained, self._recipe.clip_norm, foreach=self.device.type != "mps")
@@ -306,3 +285,18 @@ def training_layout(network: nn.Module, device: torch.device) -> torch.memory_fo
     would_crash = any(each.in_channels % 16 for each in strided)
     is_plain = device.type == "mps" or (device.type == "cpu" and would_crash)
     return torch.contiguous_format if is_plain else torch.channels_last
+
+
+def _freeze(backbone: Backbone, share: float, blank: torch.Tensor) -> None:
+    """Freeze all that runs before the end of that share of the stages."""
+    stages = backbone.stages()
+    if not (count := int(share * len(stages))):
+        return
+    outputs: list[Any] = []
+    with stages[count - 1].register_forward_hook(lambda _stage, _inputs, output: outputs.append(output)):
+        backbone.network(blank)
+    if isinstance(outputs[0], torch.Tensor):
+        parameters = list(backbone.network.parameters())
+        gradients = torch.autograd.grad(outputs[0].sum(), parameters, allow_unused=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.requires_grad_(gradient is None)

@@ -135,5 +135,6 @@ def revised_tables(
 def _lost(store: Store, snapshot: Snapshot) -> set[str]:
     """Results that are damaged both in themselves and in a table, and so have to be computed again."""
     held = {name: set(table["result"]) for name, table in read_tables(store, snapshot).items()}
-    rowless = held["results"] - held["scores"] - held["accuracies"] - (held["descriptions"] & held["meta_features"])
+    described = held["descriptions"] & held["meta_features"]
+    rowless = held["results"] - held["scores"] - held["accuracies"] - held["trials"] - described
     return rowless - read_results(store, sorted(rowless)).keys()

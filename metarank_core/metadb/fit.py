@@ -13,6 +13,8 @@ from metarank_core.metadb.store import Store
 from metarank_core.recipe import Objective
 from metarank_core.selection.history import History
 from metarank_core.selection.history_arrays import history_arrays
+from metarank_core.selection.planning.forecast import Forecaster
+from metarank_core.selection.planning.studies import studies_of
 from metarank_core.selection.selector import Selector
 from metarank_core.settings import Settings
 
@@ -28,12 +30,14 @@ def fitted_selector(store: Store, snapshot: Snapshot, settings: Settings) -> Fit
     knowledge = Knowledge.of(store, snapshot, starter=settings.starter)
     objective, history = _best_history(knowledge, settings.objective)
     signatures = dict(knowledge.tables["descriptions"][["dataset", "signature"]].to_numpy())
+    selector = Selector.fit(history_arrays(history))
     fitted = Fitted(
         key=key,
         snapshot=snapshot.number,
         objective=objective,
         datasets=len(history.datasets),
-        selector=Selector.fit(history_arrays(history)),
+        selector=selector,
+        forecaster=Forecaster.fit(studies_of(knowledge.trials(), selector.fused).values()),
         measured={
             key: Measured(signatures.get(key, ""), knowledge.datasets[key].sizes, results)
             for key, results in knowledge.measured(settings.objective).items()

@@ -62,8 +62,7 @@ class Knowledge:
         accuracies = self._accuracies(objective)
         keys = sorted(set(accuracies["dataset"]))
         entries = [self.datasets[key] for key in keys]
-        descriptions = _latest(self.tables["descriptions"], keys, [])
-        family = families(entries, dict(zip(descriptions["dataset"], descriptions["fingerprints"], strict=True)))
+        family = self._families(keys)
         meta_features = _latest(self.tables["meta_features"], keys, ["feature"])
         return History(
             datasets=pd.DataFrame(
@@ -78,6 +77,16 @@ class Knowledge:
             models=self.tables["models"].drop_duplicates("model", keep="last").set_index("model")[MODEL_FACTS],
         )
 
+    def trials(self) -> pd.DataFrame:
+        """Those with a fitted head, each with its dataset's `family` and `name` and its model's facts."""
+        rows = self.tables["trials"].dropna(subset="held_out")
+        rows = rows[~rows["result"].map(first_path).duplicated(keep="last")]
+        family = self._families(sorted(set(rows["dataset"])))
+        names = {key: self.datasets[key].name for key in family}
+        models = self.tables["models"].drop_duplicates("model", keep="last").set_index("model")
+        facts = {fact: rows["model"].map(models[fact].to_dict()) for fact in ("pretraining", "parameters")}
+        return rows.assign(family=rows["dataset"].map(family), name=rows["dataset"].map(names), **facts)
+
     def measured(self, objective: Objective) -> dict[str, dict[str, dict[str, Known]]]:
         """Results by dataset, then recipe, then model. Imported ones may be of other pictures, and are left out."""
         known: dict[str, dict[str, dict[str, Known]]] = {}
@@ -85,6 +94,11 @@ class Knowledge:
             result = Known(row.accuracy, None if pd.isna(row.validation) else row.validation)
             known.setdefault(row.dataset, {}).setdefault(row.recipe, {})[row.model] = result
         return known
+
+    def _families(self, datasets: list[str]) -> dict[str, str]:
+        descriptions = _latest(self.tables["descriptions"], datasets, [])
+        fingerprints = dict(zip(descriptions["dataset"], descriptions["fingerprints"], strict=True))
+        return families([self.datasets[key] for key in datasets], fingerprints)
 
     def _accuracies(self, objective: Objective) -> pd.DataFrame:
         """One row for each dataset, model and recipe."""

@@ -12,7 +12,7 @@ from metarank_core.files import slug
 from metarank_core.keys import content_key, keyed_fields, named_key
 
 if TYPE_CHECKING:
-    from metarank_core.metadb.records import Imported
+    from metarank_core.metadb.records import Imported, StoredTrial
     from metarank_core.recipe import Training
     from metarank_core.zoo.spec import ModelSpec
 
@@ -83,7 +83,13 @@ def scores_path(dataset: str, model: ModelSpec, metrics: Mapping[str, int], prec
 
 def accuracy_path(dataset: str, model: ModelSpec, training: Training, precision: str) -> str:
     key = content_key(training.key_fields(), model.learning_rates, precision, FINETUNE_VERSION)
-    return f"{RESULTS}/{dataset}/{model.key}/accuracy-{key}.json"
+    kind = "trial" if training.recipe.head == "fitted" else "accuracy"
+    return f"{RESULTS}/{dataset}/{model.key}/{kind}-{key}.json"
+
+
+def planned_trial_path(record: StoredTrial) -> str:
+    """For a trial that a clock has shaped, and which is therefore known by its result."""
+    return f"{RESULTS}/{record.dataset}/{record.model.key}/trial-{content_key(record.trial.model_dump())}.json"
 
 
 def imported_path(record: Imported) -> str:

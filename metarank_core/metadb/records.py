@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
 from metarank_core.recipe import Objective, Training
+from metarank_core.trial import Trial
 from metarank_core.version import __version__
 from metarank_core.zoo.spec import ModelSpec
 
@@ -84,6 +85,25 @@ class Accuracy(Measurement):
     seconds: float | None
 
 
+class StoredTrial(Measurement):
+    """A trial with a fitted head, which teaches the planner. It holds nothing of any image."""
+
+    kind: Literal["trial"] = "trial"
+    dataset: str
+    model: ModelSpec
+    recipe: str
+    objective: Objective
+    trial: Trial
+    # The majority baseline, and the shorter side of a typical image.
+    baseline: float
+    side: float
+    # Only for a trial that was run to be measured, and not to be chosen.
+    test: float | None = None
+    test_images: int = 0
+    # Of the test.
+    test_seconds: float = 0
+
+
 class ImportedAccuracy(Record):
     model: str
     recipe: str
@@ -105,7 +125,7 @@ class Imported(Record):
     sampled: dict[str, dict[int, dict[str, float]]] = {}
 
 
-Result = Description | Scores | Accuracy | Imported
+Result = Description | Scores | Accuracy | StoredTrial | Imported
 
 
 class AnyResult(RootModel[Annotated[Result, Field(discriminator="kind")]]):

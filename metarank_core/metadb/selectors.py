@@ -16,6 +16,7 @@ from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.starter import starter_key
 from metarank_core.metadb.store import Store
 from metarank_core.recipe import Objective
+from metarank_core.selection.planning.forecast import Forecaster
 from metarank_core.selection.selector import Selector
 from metarank_core.version import code_key
 
@@ -50,6 +51,7 @@ class Fitted:
     objective: Objective
     datasets: int
     selector: Selector
+    forecaster: Forecaster
     # By the key of each dataset that was fine-tuned on.
     measured: dict[str, Measured]
 

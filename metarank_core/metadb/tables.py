@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from metarank_core.keys import digest
 from metarank_core.metadb.checksummed import UnknownRecord, read_result
 from metarank_core.metadb.keys import RESULTS, dataset_of, table_path
-from metarank_core.metadb.records import Accuracy, Description, Imported, Provenance, Result, Scores
+from metarank_core.metadb.records import Accuracy, Description, Imported, Provenance, Result, Scores, StoredTrial
 from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.samples import IMPORTED
@@ -43,6 +43,26 @@ COLUMNS: dict[str, dict[str, Any]] = {
         "validation": _NUMBER,
         # What keys the run besides its model, recipe and objective.
         "variant": _TEXT,
+    },
+    "trials": {
+        "model": _TEXT,
+        "recipe": _TEXT,
+        "objective": _TEXT,
+        "baseline": _NUMBER,
+        "side": _NUMBER,
+        "test": _NUMBER,
+        "test_images": _COUNT,
+        "test_seconds": _NUMBER,
+        "size": _COUNT,
+        "training_size": _COUNT,
+        "head_images": _COUNT,
+        "images": _COUNT,
+        "samples": _COUNT,
+        "validation": _NUMBER,
+        "held_out": _NUMBER,
+        "held_out_images": _COUNT,
+        "last_layer": _NUMBER,
+        "seconds": _NUMBER,
     },
     "models": {
         "model": _TEXT,
@@ -92,6 +112,9 @@ def _rows(result: Result) -> Iterator[tuple[str, tuple[Any, ...]]]:
             variant = f"rates {rates}" + ("" if made.precision == "auto" else f", {made.precision}")
             validation = result.validation.get(result.learning_rate)
             yield "accuracies", (model.identity, training.label, training.objective, *outcome, validation, variant)
+        case StoredTrial(trial=trial):
+            values = dict(trial) | dict(result) | {"model": model.identity, "images": trial.pictures}
+            yield "trials", tuple(values[column] for column in COLUMNS["trials"])
         case Imported():
             for row in result.accuracies:
                 stated = (row.accuracy, True, row.weight, None, row.seconds)

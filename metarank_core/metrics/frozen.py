@@ -78,6 +78,8 @@ class Measurement:
     sizes: Floats
     judged_sizes: Floats
     left_out: dict[Objective, Figure]
+    # Left out too, with the last layer's features alone. In percent.
+    last_layer: dict[Objective, float]
     # Empty without held-out rows.
     held_out: dict[Objective, Figure]
     held_out_pictures: int
@@ -123,6 +125,9 @@ def measure(training: Rows, held_out: Rows | None) -> Measurement:
         return found
 
     left_out = figures(logits, labels, groups, sizes)
+    last_layer = left_out
+    if classifier.views != (0,):
+        last_layer = figures(fit_classifier(training.views, labels, groups, [0])[1], labels, groups, sizes)
     beats_guessing = learns = errors_above_chance(logits, labels, groups) > SIGNIFICANT_ERRORS * LEFT_OUT_INFLATION
     held_out_figures = {}
     if held_out:
@@ -154,6 +159,7 @@ def measure(training: Rows, held_out: Rows | None) -> Measurement:
         sizes=_sizes(training, list(training.sizes)),
         judged_sizes=_sizes(held_out or training, list(training.sizes)),
         left_out=left_out,
+        last_layer={goal: figure.value for goal, figure in last_layer.items()},
         held_out=held_out_figures,
         held_out_pictures=len(held_out.labels) if held_out else 0,
         beats_guessing=bool(beats_guessing),

@@ -17,6 +17,8 @@ from metarank_core.zoo.spec import CUSTOM
 CARD_FILE = "README.md"
 CLASSIFIER_FILE = "classifier.safetensors"
 CONFIG_FILE = "config.json"
+# Before the names of the files of a blend's frozen network.
+FROZEN_PREFIX = "frozen-"
 ONNX_FILE = "model.onnx"
 SPLITS_FILE = "splits.csv"
 WEIGHTS_FILE = "model.safetensors"

@@ -5,7 +5,6 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +16,9 @@ from torch import nn
 from metarank_core.datasets import Dataset, Picture, Skipped, UnreadablePicture
 from metarank_core.datasets.decoding import Encoded, IntensityScale, decode
 from metarank_core.datasets.in_memory import encoded
-from metarank_core.datasets.reading import reader_threads
 from metarank_core.errors import InputError, cause_of
-from metarank_core.features.extractor import MIN_CHUNK, Extractor, chunk_size
+from metarank_core.features.chunks import decoded_chunks
+from metarank_core.features.extractor import Extractor
 from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.finetune.pictures import labels_of
 from metarank_core.metrics.arrays import Floats, softmax
@@ -27,14 +26,14 @@ from metarank_core.metrics.classifier import views_of
 from metarank_core.model.folder import read_record
 from metarank_core.model.inputs import Input, list_inputs
 from metarank_core.model.results import Prediction, Predictions
-from metarank_core.model.weights import saved_classifier, saved_network
+from metarank_core.model.weights import saved_classifier, saved_frozen_network, saved_network
 from metarank_core.progress import Progress, silent
 from metarank_core.settings import Precision, load_settings
 
 
 class Logits(NamedTuple):
     model: Floats
-    # Of the network's own last layer. They differ from the model's where a classifier stands in for that.
+    # Of the network's own last layer. They differ from the model's where a classifier or a blend stands in for that.
     linear_head: Floats
 
 
@@ -57,14 +56,18 @@ class Predictor:
     ) -> None:
         settings = load_settings(device=device, precision=precision)
         self.folder = Path(folder).expanduser().absolute()
-        self.record = read_record(self.folder)
+        self.record = record = read_record(self.folder)
         self.classes = self.record.classes
         self._loaded_with = (self.folder, module, device, precision)
         try:
             self.spec = saved_network(self.folder, self.record, module)
-            self.classifier = saved_classifier(self.folder, self.record) if self.record.kind == "frozen" else None
-            self._extractor = Extractor(self.spec, settings.precision, settings.device)
-            self._extractor.preload()
+            self.classifier = None if record.kind == "finetuned" else saved_classifier(self.folder, record)
+            running = (settings.precision, settings.device)
+            self._extractor = Extractor(self.spec, *running, int8=record.int8, depths=record.kind == "frozen")
+            self._extractor.load()
+            if record.blend:
+                self._frozen = Extractor(saved_frozen_network(self.folder, record), *running, int8=record.blend.int8)
+                self._frozen.load()
         except InputError:
             raise
         except (OSError, KeyError, ValueError, FloatingPointError, SafetensorError) as error:
@@ -128,11 +131,15 @@ class Predictor:
         linear = np.asarray(outputs.logits, dtype=float)
         if linear.shape[1:] != (len(self.classes),):
             raise InputError(f"The model in {self.folder} is damaged: its outputs do not match its classes.")
-        views = views_of(outputs.features, outputs.depths)
-        return Logits(self.classifier.logits(views) if self.classifier else linear, linear)
+        if not self.classifier:
+            return Logits(linear, linear)
+        blend = self.record.blend
+        features = self._frozen(images) if blend else outputs
+        frozen = self.classifier.logits(views_of(features.features, features.depths))
+        return Logits(blend.finetuned_weight * linear + blend.frozen_weight * frozen if blend else frozen, linear)
 
     def _run(self, inputs: Iterable[Input], deadline: float = math.inf) -> Generator[Logits | Skipped]:
-        """A result for each input, in order, until the deadline. The next chunk is decoded while the network runs."""
+        """A result for each input, in order, until the deadline."""
 
         def read(each: Input) -> Image.Image | Skipped:
             try:
@@ -140,17 +147,10 @@ class Predictor:
             except UnreadablePicture as error:
                 return Skipped(each.path, str(error))
 
-        remaining = iter(inputs)
-        size = MIN_CHUNK
-        with reader_threads() as threads:
-            coming = [threads.submit(read, each) for each in islice(remaining, size)]
-            while coming:
-                began = time.monotonic()
-                chunk = [reading.result() for reading in coming]
-                coming = [threads.submit(read, each) for each in islice(remaining, size)]
+        with closing(decoded_chunks(read, inputs)) as chunks:
+            for chunk in chunks:
                 images = [image for image in chunk if not isinstance(image, Skipped)]
                 rows = map(Logits, *self._logits(images), strict=True) if images else iter(())
-                size = chunk_size((time.monotonic() - began) / len(chunk) + 1e-9)
                 yield from (each if isinstance(each, Skipped) else next(rows) for each in chunk)
                 if time.monotonic() > deadline:
                     return

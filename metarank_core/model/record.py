@@ -4,10 +4,20 @@ from typing import Any, Literal
 
 from metarank_core.recipe import Objective
 from metarank_core.results import Part
+from metarank_core.trial import Kind
 from metarank_core.zoo.spec import Preprocessing
 
-Kind = Literal["frozen", "finetuned"]
-KINDS = {"frozen": "frozen", "finetuned": "fine-tuned"}
+
+class Blend(Part):
+    """The frozen network of a blend. The model's logits are a weighted sum of the fine-tuned and the frozen ones."""
+
+    model: str
+    source: str
+    licence: str
+    preprocessing: Preprocessing
+    int8: bool
+    finetuned_weight: float
+    frozen_weight: float
 
 
 class ModelRecord(Part):
@@ -25,6 +35,9 @@ class ModelRecord(Part):
     scale: tuple[float, float] | None
     # Whether it is a torch module of the user's, whose code the folder does not hold.
     needs_module: bool = False
+    # Whether it was fitted and tested in int8, and so predicts in that where it can.
+    int8: bool = False
+    blend: Blend | None = None
     objective: Objective
     recipe: dict[str, Any]
     version: str

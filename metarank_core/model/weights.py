@@ -10,7 +10,7 @@ from torch import nn
 
 from metarank_core.errors import InputError, cause_of
 from metarank_core.metrics.classifier import Classifier
-from metarank_core.model.folder import CLASSIFIER_FILE, CONFIG_FILE, WEIGHTS_FILE, checked
+from metarank_core.model.folder import CLASSIFIER_FILE, CONFIG_FILE, FROZEN_PREFIX, WEIGHTS_FILE, checked
 from metarank_core.model.record import ModelRecord
 from metarank_core.zoo.checkpoints import read_checkpoint
 from metarank_core.zoo.loading import load_backbone
@@ -19,9 +19,9 @@ from metarank_core.zoo.resolve import check_transformers_installed
 from metarank_core.zoo.spec import TRANSFORMERS_PREFIX, ModelSpec
 
 
-def saved_network(folder: Path, record: ModelRecord, module: nn.Module | None) -> ModelSpec:
-    weights = checked(folder, record, WEIGHTS_FILE)
-    config = json.loads(checked(folder, record, CONFIG_FILE).read_bytes())
+def saved_network(folder: Path, record: ModelRecord, module: nn.Module | None, prefix: str = "") -> ModelSpec:
+    weights = checked(folder, record, prefix + WEIGHTS_FILE)
+    config = json.loads(checked(folder, record, prefix + CONFIG_FILE).read_bytes())
     built_from: dict[str, Any]
     if record.needs_module:
         if module is None:
@@ -43,10 +43,17 @@ def saved_network(folder: Path, record: ModelRecord, module: nn.Module | None) -
         name=record.model,
         identity=record.model,
         preprocessing=record.preprocessing,
-        weights=record.checksums.get(WEIGHTS_FILE, str(weights)),
+        weights=record.checksums.get(weights.name, str(weights)),
         checkpoint=str(weights),
         **built_from,
     )
+
+
+def saved_frozen_network(folder: Path, record: ModelRecord) -> ModelSpec:
+    """Of a blend."""
+    assert record.blend
+    own = record.model_copy(update={"model": record.blend.model, "preprocessing": record.blend.preprocessing})
+    return saved_network(folder, own, None, FROZEN_PREFIX)
 
 
 def save_classifier(folder: Path, classifier: Classifier) -> None:

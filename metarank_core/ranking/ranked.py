@@ -11,9 +11,11 @@ from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.metrics.frozen import Measurement
 from metarank_core.progress import Progress
+from metarank_core.ranking.choices import larger_models
+from metarank_core.ranking.forecast import trained_forecast
 from metarank_core.ranking.ranking import Ranking
-from metarank_core.ranking.request import Request
-from metarank_core.ranking.result import Recommendation
+from metarank_core.ranking.request import DEFAULT_BUDGET, Request
+from metarank_core.ranking.result import Recommendation, TrainedForecast
 from metarank_core.ranking.scoring import Scorer
 from metarank_core.samples import FIRST_SAMPLE
 from metarank_core.settings import Settings
@@ -34,10 +36,11 @@ class Ranked:
     # By identity: what fine-tuning reached on these very images. A caller may add to it.
     known: dict[str, Known]
     likely_better: list[str]
+    trained: TrainedForecast | None
 
     def recommendation(self) -> Recommendation:
         found = self.ranking.recommendation(self.anchor, self.measurement, self.known, self.device)
-        return found.model_copy(update={"likely_better": self.likely_better})
+        return found.model_copy(update={"likely_better": self.likely_better, "trained": self.trained})
 
 
 def rank(
@@ -67,4 +70,11 @@ def rank(
     if {spec.name for spec in specs} == default_zoo().keys():
         allowed = [spec for spec in specs if not request.limits.broken_by(spec, latencies.get(spec.name))]
         newer = likely_better(allowed, request.limits, settings.device)
-    return Ranked(scorer, ranking, anchor, measurement, device, known, newer)
+
+    by_identity = {spec.identity: spec for spec in specs}
+    scored = [by_identity[model.identity] for model in ranking.favourites()]
+    larger = [spec for spec in larger_models(specs) if not (request.limits.broken_by(spec) or request.latency)]
+    probes = {spec.identity: ranking.probes[spec.identity] for spec in scored}
+    budget = request.budget if request.budget and not request.verify else DEFAULT_BUDGET
+    trained = trained_forecast(budget, [*scored, *larger], probes, measurement, scorer, fitted, settings)
+    return Ranked(scorer, ranking, anchor, measurement, device, known, newer, trained)

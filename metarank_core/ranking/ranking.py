@@ -111,6 +111,11 @@ class Ranking:
             raise InputError(f"No model{' within the limits' if self._over else ''} could be run. {causes}")
         return [self._models[identity] for identity in self._fused_order() if identity in allowed]
 
+    @property
+    def probes(self) -> dict[str, float]:
+        """The quick probe of each model that was scored."""
+        return {identity: scores[QUICK_PROBE] for identity, scores in self._scores.items()}
+
     def measure(self) -> tuple[ModelFacts, Measurement]:
         """The favourite as a frozen model: on more pictures, and on held-out ones where there are any."""
         while True:

@@ -20,6 +20,9 @@ from metarank_core.errors import InputError, explain_invalid
 from metarank_core.selection import METHODS
 from metarank_core.zoo.spec import ModelFacts
 
+# In seconds, for `train`.
+DEFAULT_BUDGET = 300
+
 
 class Limits(BaseModel):
     """On what a model may cost."""
@@ -80,8 +83,8 @@ class Request(BaseModel):
                 select_metrics([self.method])
             except ValueError as error:
                 raise ValueError(f"The method is {', '.join(METHODS)} or a metric. {error}".rstrip(".?")) from error
-        if not self.verify and (self.budget or self.output):
-            raise ValueError("A budget and an output folder belong to --verify K")
+        if self.output and not self.verify:
+            raise ValueError("An output folder belongs to --verify K")
         if self.output:
             if self.output.exists() and (self.output.is_file() or any(self.output.iterdir())):
                 raise ValueError(f"{self.output} exists and is not an empty folder; give --output another")

@@ -126,6 +126,17 @@ class VerifiedModel(Part):
     reason: str
 
 
+class TrainedForecast(Part):
+    """What `train` should deliver in `budget` seconds on this machine, with a 90% interval."""
+
+    budget: float
+    expected: float
+    low: float
+    high: float
+    # The one that it would most likely end with.
+    model: str
+
+
 class Verification(Part):
     winner: str | None
     # Whether no run did as well as the winner does without fine-tuning, so that is what was saved.
@@ -159,6 +170,8 @@ class Recommendation(Part):
     baseline: float
     beats_guessing: bool
     frozen: FrozenModel
+    # None for features that were given, and for a budget that is too short for any model.
+    trained: TrainedForecast | None = None
     mislabelled: list[Suspect]
     # What the networks saw of each picture, and where they ran. None for features that were given.
     view: View | None

@@ -26,14 +26,14 @@ from metarank_core.metrics.classifier import is_clearly_better, views_of
 from metarank_core.metrics.frozen import Measurement, Rows, measure
 from metarank_core.ranking.result import Health
 from metarank_core.recipe import Objective, View
-from metarank_core.samples import FIRST_SAMPLE, PROBE, QUICK_PROBE, QUICK_SIDE, SAMPLE_SIZES
+from metarank_core.samples import FIRST_SAMPLE, HELD_OUT_SAMPLE, PROBE, QUICK_PROBE, QUICK_SIDE, SAMPLE_SIZES
 from metarank_core.zoo import catalogue
 from metarank_core.zoo.resolve import default_zoo
 from metarank_core.zoo.spec import ModelSpec
 
 # By a model's parameters times its pixels, relative to 224: the training pictures that it is measured with.
 MEASURING_SAMPLES = {12e6: 1024, 35e6: 512, float("inf"): 256}
-HELD_OUT_SAMPLE, MIN_HELD_OUT = 300, 16
+MIN_HELD_OUT = 16
 # A crop is considered only if a quarter of the pictures are this much longer than wide.
 OBLONG = 1.2
 VIEW_SAMPLE = 256
@@ -148,8 +148,7 @@ class Scorer:
     def outputs(self, spec: ModelSpec, sample: Sample, advance: Advance = None) -> Outputs:
         """Of the model as it is given, with its own view and size."""
         parts = []
-        for key, rows in self._blocks(sample).items():
-            path = keys.features_path(spec, f"{self._extractors.made_with(spec)}/{key}")
+        for path, rows in self._feature_paths(spec, sample).items():
             if arrays := read_arrays(self._store, path):
                 parts.append(Outputs.of(arrays))
                 continue
@@ -157,6 +156,24 @@ class Scorer:
             parts.append(self._extractors.get(spec)(images, advance))
             write_arrays(self._store, path, parts[-1].arrays())
         return Outputs.joined(parts)
+
+    def stored_outputs(self, spec: ModelSpec) -> dict[Picture, Outputs]:
+        """Of each training image that an earlier job ran the model on, as it is given. No network is run."""
+        stored: dict[Picture, Outputs] = {}
+        for size in SAMPLE_SIZES if self.has_stored(spec) else ():
+            sample = self.sample(size)
+            path, rows = self._feature_paths(spec, sample).popitem()
+            if not (arrays := read_arrays(self._store, path)):
+                break
+            outputs = Outputs.of(arrays)
+            stored |= {picture: outputs.rows(slice(row, row + 1)) for row, picture in enumerate(sample.pictures[rows])}
+        return stored
+
+    def has_stored(self, spec: ModelSpec) -> bool:
+        """Whether the store has the model's features of the first sample. That is read only if it may."""
+        if catalogue.download_bytes(spec) or not self._has_any_features:
+            return False
+        return all(map(self._store.exists, self._feature_paths(spec, self.sample(SAMPLE_SIZES[0]))))
 
     def meta_features(self) -> dict[str, float]:
         sample = self.sample(FIRST_SAMPLE)
@@ -222,6 +239,14 @@ class Scorer:
     @property
     def _encoder(self) -> ModelSpec:
         return default_zoo()[meta.ENCODER].seeing(self.view, QUICK_SIDE)
+
+    @cached_property
+    def _has_any_features(self) -> bool:
+        return self._store.exists(keys.FEATURES)
+
+    def _feature_paths(self, spec: ModelSpec, sample: Sample) -> dict[str, slice]:
+        made_with = self._extractors.made_with(spec)
+        return {keys.features_path(spec, f"{made_with}/{key}"): rows for key, rows in self._blocks(sample).items()}
 
     def _blocks(self, sample: Sample) -> dict[str, slice]:
         """Cut where the smaller samples end, so that a larger one reuses their features."""

@@ -27,7 +27,7 @@ def summary(result: Recommendation) -> list[str]:
     """What to expect, and what to do about it."""
     sentences: list[str | None] = [_expectation(result), _frozen(result)]
     if result.beats_guessing:
-        sentences += [_more_pictures(result), _cost_of_limits(result), _rivals(result)]
+        sentences += [_trained(result), _more_pictures(result), _cost_of_limits(result), _rivals(result)]
     return [sentence for sentence in sentences if sentence]
 
 
@@ -142,6 +142,17 @@ def _frozen(result: Recommendation) -> str:
     gain = result.fine_tuning_gain
     verdict = f"should add about {gain:.0f} points" if gain >= WORTHWHILE else "is unlikely to add much"
     return f"{measured}. The figures build on that: fine-tuning {verdict}."
+
+
+def _trained(result: Recommendation) -> str | None:
+    if not (trained := result.trained):
+        return None
+    time = f"{trained.budget / 60:g} minutes" if trained.budget >= 120 else f"{trained.budget:g} seconds"
+    other = "" if trained.model == result.best.name else f", most likely with {trained.model}"
+    return (
+        f"In {time} on this machine, `train` should reach about {percent(trained.expected)} "
+        f"(probably {percent(trained.low)} to {percent(trained.high)}){other}."
+    )
 
 
 def _more_pictures(result: Recommendation) -> str | None:

@@ -7,8 +7,9 @@ from metarank_core.datasets.own_files import RECORD_FILE
 from metarank_core.errors import listed
 from metarank_core.files import atomic_write
 from metarank_core.model.folder import CARD_FILE, CLASSIFIER_FILE, ONNX_FILE, PRIVATE_FILES, read_record
-from metarank_core.model.record import KINDS, ModelRecord
+from metarank_core.model.record import ModelRecord
 from metarank_core.spreadsheets import write_csv
+from metarank_core.trial import KINDS
 from metarank_core.trials.result import TrainResult
 
 
@@ -39,6 +40,7 @@ def _card(record: ModelRecord, result: TrainResult) -> str:
         "## Training",
         f"MetaRank {record.version} made it on {result.device}, from {_plain(record.source)} ({KINDS[record.kind]}). "
         f"The licence of those weights, {_plain(record.licence)}, applies to it. `{RECORD_FILE}` has the recipe.",
+        *_blend(record),
         _table(header, ([*row[:-1], outcome] for row, outcome in zip(trials, outcomes, strict=True))),
         "## Sharing it",
         _sharing(record),
@@ -55,10 +57,20 @@ def _in_library(record: ModelRecord, result: TrainResult) -> str:
     loads = "`config.json` and `model.safetensors` load in the base model's own library"
     if result.linear_head_accuracy is None:
         return f"{loads}."
-    return (
-        f"{loads}, but with a linear head in place of the classifier. That head scores "
-        f"{result.linear_head_accuracy:.1f}% on the same images, against {result.accuracy:.1f}%."
-    )
+    scores = f"scores {result.linear_head_accuracy:.1f}% on the same images, against {result.accuracy:.1f}%"
+    if record.blend:
+        return f"{loads}, but as the fine-tuned network alone. That {scores}."
+    return f"{loads}, but with a linear head in place of the classifier. That head {scores}."
+
+
+def _blend(record: ModelRecord) -> list[str]:
+    if not (blend := record.blend):
+        return []
+    return [
+        f"Its logits are {blend.finetuned_weight:.2f} times the fine-tuned network's, plus {blend.frozen_weight:.2f} "
+        f"times those of a classifier on frozen {_plain(blend.source)} at {blend.preprocessing.size} pixels, whose "
+        f"licence is {_plain(blend.licence)}."
+    ]
 
 
 def _sharing(record: ModelRecord) -> str:

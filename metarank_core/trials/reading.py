@@ -18,7 +18,6 @@ from metarank_core.datasets.dataset import Entry, Listing, Source
 from metarank_core.datasets.decoding import IntensityScale, decode_fully
 from metarank_core.datasets.reading import check_unreadable_share, load, reader_threads
 from metarank_core.datasets.sampling import sample_order
-from metarank_core.datasets.splitting import VALIDATION_SHARE
 from metarank_core.errors import InputError
 from metarank_core.keys import digest
 
@@ -31,6 +30,8 @@ MAX_COPIES_BYTES = 2**33
 MIN_PICTURES = 64
 # However short the budget, a model gets this many images of every class.
 FIRST_OF_A_CLASS = 2
+# Of the first images that a model learns from. Models are compared on the validation images among them.
+EARLY_VALIDATION_SHARE = 0.3
 HELD_OUT_SHARES = {"test": 0.25, "validation": 0.1}
 
 
@@ -53,9 +54,9 @@ def every_class_first(pictures: Sequence[Picture]) -> list[Picture]:
 
 
 def interleaved(train: Sequence[Picture], validation: Sequence[Picture]) -> list[Picture]:
-    """Every beginning has at least the usual share of validation images, for as long as they last."""
+    """Every beginning is rich in validation images, for as long as they last."""
     total = len(train) + len(validation)
-    share = max(len(validation) / total, VALIDATION_SHARE)
+    share = max(len(validation) / total, EARLY_VALIDATION_SHARE)
     places = [(number / (1 - share), picture) for number, picture in enumerate(train)]
     places += [((number + 0.5) / share, picture) for number, picture in enumerate(validation)]
     return [picture for _, picture in sorted(places)]
@@ -124,9 +125,9 @@ class Pilot(NamedTuple):
     order: list[Picture]
 
     @property
-    def side(self) -> float:
-        """The shorter side of a typical picture."""
-        return float(np.median([min(image.size) for image in self.images]))
+    def decoding(self) -> float:
+        """The seconds for decoding alone, which is about half of the work."""
+        return self.seconds / PILOT_MARGIN / 2
 
 
 def read_pilot(copies: ShrunkCopies) -> Pilot:

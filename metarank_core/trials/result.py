@@ -1,30 +1,14 @@
 """What training gives, as Python returns it and `--json` prints it. Accuracies are in percent."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from metarank_core.model.record import KINDS, Kind
 from metarank_core.model.results import Judgement
 from metarank_core.ranking.wording import OBJECTIVES
 from metarank_core.recipe import Objective
 from metarank_core.results import Part, PathText, SkippedFile
-
-
-class Trial(Part):
-    model: str
-    kind: Kind
-    # The pixels a side.
-    size: int
-    # By the objective. None if the trial failed, or no picture could be spared.
-    validation: float | None = None
-    chosen: bool = False
-    # The distinct pictures that it learnt from.
-    pictures: int = 0
-    seconds: float = 0
-    # All that is needed to repeat it.
-    recipe: dict[str, Any] = {}
-    note: str = ""
+from metarank_core.trial import KINDS, Kind, Trial
 
 
 class TrainResult(Part):
@@ -44,7 +28,7 @@ class TrainResult(Part):
     # The images that the model learnt from, of all those that are not for testing.
     trained_on: int
     training_images: int
-    # For a frozen model: the same metric under the linear head with which timm or Transformers load it.
+    # For a frozen or blended model: the same metric under the linear head with which timm or Transformers load it.
     linear_head_accuracy: float | None = None
     output: PathText
     onnx: PathText | None = None

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from metarank_core.errors import InputError
 from metarank_core.keys import content_key, file_digest, keyed_fields
-from metarank_core.recipe import View
+from metarank_core.recipe import SMALLEST_SIZE, View
 
 HUB_PREFIX = "hf-hub:"
 LOCAL_PREFIX = "local-dir:"
@@ -16,7 +16,6 @@ TRANSFORMERS_PREFIX = "transformers:"
 # The architecture of a network that only its owner's code can build.
 CUSTOM = "custom"
 LARGEST_DEFAULT_SIZE = 224
-SMALLEST_SIZE = 64
 # What a model's name says of its pretraining data, from the largest source down.
 PRETRAINING = {
     "self-supervised": r"lvd\d|dino|mae|mim",
@@ -137,17 +136,22 @@ class ModelSpec(ModelFacts):
         """The same model, fixed at the size nearest to this that it can take."""
         if not self.min_size and size != self.preprocessing.size:
             raise InputError(f"{self.name} runs only at a size of {self.preprocessing.size}, not {size}.")
-        nearest = max(self.min_size, round(size / self.size_step) * self.size_step) if self.min_size else size
-        return self.model_copy(
-            update={"preprocessing": self.preprocessing.model_copy(update={"size": nearest}), "min_size": None}
-        )
+        preprocessing = self.preprocessing.model_copy(update={"size": self.nearest_size(size)})
+        return self.model_copy(update={"preprocessing": preprocessing, "min_size": None})
+
+    def nearest_size(self, side: int) -> int:
+        """Of those at which it runs."""
+        if not self.min_size:
+            return self.preprocessing.size
+        return max(self.min_size, round(side / self.size_step) * self.size_step)
 
     def seeing(self, view: View, side: int) -> Self:
-        """The same model with a view of the pictures, at the size nearest to `side` that is at most its own."""
-        size = self.preprocessing.size
-        if self.min_size:
-            size = min(size, max(self.min_size, round(side / self.size_step) * self.size_step))
-        changes = {"size": size, "crop": 1.0, "squash": view == "whole"}
+        """The same model with a view of the images, at the size nearest to `side` that is at most its own."""
+        return self.resized(view, min(self.nearest_size(side), self.preprocessing.size))
+
+    def resized(self, view: View, side: int) -> Self:
+        """Likewise, also above its own size."""
+        changes = {"size": self.nearest_size(side), "crop": 1.0, "squash": view == "whole"}
         return self.model_copy(update={"preprocessing": self.preprocessing.model_copy(update=changes)})
 
 

@@ -17,6 +17,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from metarank_core.errors import InputError, cause_of
+from metarank_core.recipe import SMALLEST_SIZE
 from metarank_core.zoo import hub
 from metarank_core.zoo.backbone import (
     HookedBackbone,
@@ -32,7 +33,6 @@ from metarank_core.zoo.spec import (
     HUB_PREFIX,
     LARGEST_DEFAULT_SIZE,
     LOCAL_PREFIX,
-    SMALLEST_SIZE,
     ModelSpec,
     Preprocessing,
     pretraining_of,

@@ -42,7 +42,7 @@ def _do_work(work: Work, settings: Settings, hosts: Sequence[str]) -> State[Any]
     """Score and fine-tune a pair, or describe a dataset. `hosts` has the host of each worker in the cluster."""
     worker = get_worker()
     # Dask may give a unit to a worker that has just started again, before it has checked in.
-    if work.training and worker.state.total_resources.get(GPU) and (fault := _gpu_fault()):
+    if work.trainings and worker.state.total_resources.get(GPU) and (fault := _gpu_fault()):
         return Failed(message=fault)
     neighbours = hosts.count(get_address_host(worker.address)) or 1
     with _turn:

@@ -9,6 +9,7 @@ from sklearn.datasets import load_sample_images
 from torch import nn
 
 from metarank_core import extract_features, from_module
+from metarank_core.features import linear
 from metarank_core.features.extractor import Extractor
 from metarank_core.features.pixels import centre_crop
 from metarank_core.zoo.resolve import default_zoo
@@ -30,7 +31,7 @@ def timm_features(name, images):
 @pytest.mark.parametrize("name", default_zoo())
 def test_features_and_logits_are_timms(name):
     images = [*PHOTOS, PHOTOS[0].resize((32, 48)), PHOTOS[1].convert("L").convert("RGB"), PHOTOS[1].rotate(90)]
-    outputs = Extractor(default_zoo()[name])(images)
+    outputs = Extractor(default_zoo()[name], int8=False)(images)
     features, logits = timm_features(name, images)
     assert torch.cosine_similarity(torch.tensor(outputs.features), features).min() > 0.99
     if "dinov2" in name:
@@ -95,3 +96,37 @@ def test_rows_are_the_readable_training_pictures_in_path_order(tmp_path, tiny_zo
         "resnet": (11, 512),
     }
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.skipif(not linear.has_fast_int8(), reason="int8 is for x86 CPUs without AMX")
+def test_int8_features_agree_and_do_not_depend_on_the_other_images():
+    spec = default_zoo()["vit_small_patch14_dinov2.lvd142m"].seeing("whole", 128)
+    extractor = Extractor(spec, device="cpu")
+    together = extractor([*PHOTOS, Image.new("RGB", (50, 50), "white")]).features
+    exact = Extractor(spec, "float32", "cpu")(PHOTOS).features
+    assert extractor.load().int8
+    assert 0.985 < torch.cosine_similarity(torch.tensor(together[:2]), torch.tensor(exact)).min() < 0.99999
+    np.testing.assert_allclose(extractor(PHOTOS[:1]).features, together[:1], atol=1e-4)
+
+
+@pytest.mark.skipif(not linear.has_fast_int8(), reason="int8 is for x86 CPUs without AMX")
+def test_a_model_that_int8_would_ruin_does_without():
+    network = timm.create_model("vit_tiny_patch16_224.augreg_in21k_ft_in1k", pretrained=True, img_size=64)
+    # The same function, but one channel is now so large that rounding loses the others.
+    for block in network.blocks:
+        block.norm2.weight.data[0] *= 1e4
+        block.norm2.bias.data[0] *= 1e4
+        block.mlp.fc1.weight.data[:, 0] /= 1e4
+    assert not Extractor(from_module(network, size=64), device="cpu").load().int8
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
+def test_float32_through_onednn_is_the_same(monkeypatch):
+    spec = default_zoo()["vit_tiny_patch16_224.augreg_in21k_ft_in1k"].seeing("whole", 64)
+    found = []
+    for is_slow in (False, True):
+        monkeypatch.setattr(linear, "has_slow_float32", lambda is_slow=is_slow: is_slow)
+        extractor = Extractor(spec, "float32", "cpu")
+        found.append(extractor(PHOTOS).features)
+        assert ("forward" in vars(extractor.load().backbone.network.blocks[0].mlp.fc1)) == is_slow
+    np.testing.assert_allclose(*found, atol=1e-3)

@@ -1,5 +1,7 @@
 """Small models and runs, for the tests of fine-tuning and of training."""
 
+from types import SimpleNamespace
+
 import timm
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from metarank_core.datasets import open_dataset
 from metarank_core.datasets.splitting import training_splits
 from metarank_core.features.device import working_device
 from metarank_core.finetune.data import TrainingData
-from metarank_core.finetune.sweep import LearningRateSweep
+from metarank_core.finetune.run import Run
 from metarank_core.recipe import Recipe, Training
 
 
@@ -23,13 +25,20 @@ def training(steps, objective="accuracy", **recipe):
 
 
 def swept(spec, data, training, cache=None, precision="float32"):
-    sweep = LearningRateSweep.start(spec, data, training, precision, cache)
-    sweep.advance(training.steps)
-    return sweep, sweep.conclude()
+    run = Run.start(spec, data, training, precision, cache)
+    run.train()
+    return run, outcome_of(run)
 
 
-def trainer_of(sweep):
-    return next(iter(sweep.trainers.values()))
+def outcome_of(run):
+    validation = run.validate()
+    rate = next(iter(validation))
+    run.trainers = {rate: run.trainers[rate]}
+    return SimpleNamespace(validation=validation, rate=rate, test=trainer_of(run).evaluate(run.pictures["test"]))
+
+
+def trainer_of(run):
+    return next(iter(run.trainers.values()))
 
 
 def weights_of(sweep):

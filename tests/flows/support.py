@@ -177,7 +177,7 @@ def _made_up(kind, work):
     if kind == "scores":
         return Scores(dataset=key, model=work.model, by_sample={64: {"logme": number}})
     outcome = {"accuracy": number, "learning_rate": 1e-3, "validation": {}, "test_size": 100, "seconds": 1}
-    return Accuracy(dataset=key, model=work.model, training=work.training, **outcome)
+    return Accuracy(dataset=key, model=work.model, training=work.trainings[0], **outcome)
 
 
 @contextmanager

@@ -7,11 +7,11 @@ from PIL import Image
 
 from metarank_core.features.device import device_name, working_device
 from metarank_core.features.extractor import Extractor
-from metarank_core.finetune.sweep import LearningRateSweep
+from metarank_core.finetune.run import Run
 from metarank_core.finetune.trainer import Trainer
 from metarank_core.jobs.evaluate import load
 from metarank_core.jobs.train.entry import train
-from tests.finetune.parts import colour_model, data_of, swept, trainer_of, training, untrained, weights_of
+from tests.finetune.parts import colour_model, data_of, outcome_of, swept, trainer_of, training, untrained, weights_of
 
 pytestmark = pytest.mark.gpu
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="graphs need a CUDA card")
@@ -35,16 +35,16 @@ def assert_learnt_alike(first, second):
 @pytest.mark.parametrize(("name", "options"), NETWORKS)
 def test_a_replayed_graph_learns_as_the_plain_step_does(name, options, data, monkeypatch):
     spec = untrained(name, **options)
-    sweep, replayed = swept(spec, data, RECIPE)
-    assert trainer_of(sweep).graph is not None
+    run, replayed = swept(spec, data, RECIPE)
+    assert trainer_of(run).graph is not None
     monkeypatch.setattr(Trainer, "captured", lambda trainer: trainer)
     assert_learnt_alike(replayed.test, swept(spec, data, RECIPE)[1].test)
 
 
 @needs_cuda
 def test_a_step_that_cannot_be_captured_is_run_plainly(data):
-    sweep, plain = swept(colour_model("same", lambda pixels: pixels.sum().item()), data, RECIPE)
-    assert trainer_of(sweep).graph is None
+    run, plain = swept(colour_model("same", lambda pixels: pixels.sum().item()), data, RECIPE)
+    assert trainer_of(run).graph is None
     assert_learnt_alike(plain.test, swept(colour_model("same"), data, RECIPE)[1].test)
 
 
@@ -67,12 +67,11 @@ def test_a_batch_that_does_not_fit_is_taken_in_parts_with_the_same_result(error,
 
 def test_a_resumed_run_ends_as_an_unbroken_one(data):
     spec = untrained("test_resnet")
-    first, second = (LearningRateSweep.start(spec, data, RECIPE, "float32") for _ in range(2))
-    first.advance(3)
-    second.resume(first.checkpoint())
+    first, second = (Run.start(spec, data, RECIPE, "float32") for _ in range(2))
+    first.train(after_step=lambda share: first.done == 3 and second.resume(first.checkpoint()))
     assert second.done == 3
-    second.advance(RECIPE.steps)
-    assert_learnt_alike(second.conclude().test, swept(spec, data, RECIPE)[1].test)
+    second.train()
+    assert_learnt_alike(outcome_of(second).test, swept(spec, data, RECIPE)[1].test)
 
 
 @pytest.mark.parametrize(("name", "options"), NETWORKS)
@@ -86,7 +85,7 @@ def test_extraction_gives_the_features_of_float32_on_the_cpu(name, options, shap
 
 @pytest.mark.slow
 def test_train_fine_tunes_and_its_model_works_on_a_cpu(shapes, tmp_path):
-    result = train(shapes, [untrained("test_resnet")], budget=120, output=tmp_path, view="whole")
+    result = train(shapes, [untrained("test_resnet")], budget=120, output=tmp_path, view="whole", steps=20)
     assert result.device == device_name(working_device())
     assert [trial.kind for trial in result.trials if trial.validation is not None] == ["frozen", "finetuned"]
     assert load(tmp_path, device="cpu").evaluate(shapes).accuracy == pytest.approx(result.accuracy, abs=6)
@@ -96,8 +95,8 @@ def test_fine_tuning_works_where_torch_reports_apples_gpu(shapes, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     working_device.cache_clear()
     try:
-        outcome = swept(colour_model("any"), data_of(shapes), RECIPE)[1]
-        assert outcome.device.startswith(working_device().type)
+        run, outcome = swept(colour_model("any"), data_of(shapes), RECIPE)
+        assert trainer_of(run).device.type == working_device().type
         assert not outcome.test.diverged
     finally:
         working_device.cache_clear()

@@ -91,9 +91,9 @@ def test_a_store_with_every_kind_of_change_opens_whole_and_unchanged(released):
 def test_its_next_refresh_repeats_no_fine_tuning(released, tiny_zoo, recipe):
     only = recipe.pop("only", [])
     settings = load_settings(store=released.url, models=tiny_zoo, steps=1, **recipe)
-    assert [work.title for work in plan_refresh(released, settings, datasets=only).work if work.training] == []
+    assert [work.title for work in plan_refresh(released, settings, datasets=only).work if work.trainings] == []
     longer = plan_refresh(released, settings.model_copy(update={"steps": 2}))
-    assert sum(work.training is not None for work in longer.work) == 4
+    assert sum(len(work.trainings) for work in longer.work) == 4
 
 
 def test_only_a_change_to_the_history_migrates_it(released):

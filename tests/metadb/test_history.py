@@ -46,7 +46,7 @@ def made_up(kind, work, accuracy):
     if kind == "scores":
         return Scores(dataset=key, model=work.model, by_sample={64: {"logme": 1}})
     outcome = {"learning_rate": 0.1, "validation": {0.1: accuracy}, "test_size": 100, "seconds": 1}
-    return Accuracy(dataset=key, model=work.model, training=work.training, accuracy=accuracy, **outcome)
+    return Accuracy(dataset=key, model=work.model, training=work.trainings[0], accuracy=accuracy, **outcome)
 
 
 def refresh(store, accuracy, model=MODEL, **choice):

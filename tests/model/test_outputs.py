@@ -17,7 +17,6 @@ from metarank_cli.main import app
 from metarank_core import InputError, ReadOptions, load, train
 from metarank_core.datasets import open_dataset
 from metarank_core.model.folder import PRIVATE_FILES
-from metarank_core.trials.frozen import FrozenModel
 from tests.finetune.parts import untrained
 from tests.support import write_shapes
 
@@ -39,10 +38,8 @@ def run(tmp_path_factory):
         Image.fromarray(values).save(file.with_name(f"=patient{file.name}"))
         file.unlink()
     (data / "train/@home/patient-broken.png").touch()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(FrozenModel, "headroom", lambda model: 0)
-        options = {"budget": 600, "view": "whole", "precision": "float32", "onnx": True}
-        result = train(data, [untrained("test_resnet")], output=root / "model", **options)
+    options = {"budget": 600, "view": "whole", "precision": "float32", "onnx": True, "recipe": "frozen-128"}
+    result = train(data, [untrained("test_resnet")], output=root / "model", **options)
     assert "patient-broken" in " ".join(result.notes)
     return data, root / "model", result
 

@@ -66,7 +66,7 @@ def test_the_store_opens_whole_and_a_refresh_scores_again_without_fine_tuning(re
     assert recommend("shapes", tiny_zoo, store=store.url, starter=False).best.history == 1
 
     work = plan_refresh(store, settings).work
-    assert work and not any(each.training for each in work)
+    assert work and not any(each.trainings for each in work)
     assert not any(Worker().do(each).failure for each in work)
     after = history_of(store, gather(store), settings)
     assert after.accuracies.equals(before.accuracies) and "logme" in set(after.scores["metric"])

@@ -1,6 +1,7 @@
-"""What a model gave before it was saved, it gives after loading: every back end, both kinds, every way in."""
+"""What a model gave before it was saved, it gives after loading: every back end, every kind, every way in."""
 
 import json
+from itertools import product
 
 import numpy as np
 import onnxruntime
@@ -67,8 +68,14 @@ def data(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["frozen", "finetuned"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *product(MODELS, ["frozen", "finetuned"]),
+        ("timm checkpoint in grey", "blend"),
+        ("Transformers in grey", "blend"),
+    ],
+)
 def test_outputs_before_saving_equal_those_after_loading(name, kind, data, tmp_path):
     torch.manual_seed(0)
     spec = MODELS[name](tmp_path)

@@ -2,24 +2,33 @@
 
 import json
 import shutil
+import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import timm
+from PIL import Image
 
 from metarank_core import recommend
-from metarank_core.finetune.sweep import LearningRateSweep
+from metarank_core.datasets import Dataset, open_dataset
+from metarank_core.finetune.evaluation import Evaluation
 from metarank_core.finetune.trainer import Trainer
 from metarank_core.jobs.evaluate import load
 from metarank_core.jobs.recommend import verify
 from metarank_core.jobs.refresh import worker
 from metarank_core.jobs.refresh.plan import plan_refresh
+from metarank_core.metadb.commits import gather
+from metarank_core.metadb.history import Knowledge
 from metarank_core.metadb.keys import CHECKPOINTS
 from metarank_core.metadb.register import register
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import StoreError
+from metarank_core.recipe import Recipe, Training
 from metarank_core.settings import load_settings
+from metarank_core.trials.running import run_trial
 from metarank_core.zoo.resolve import resolve_models
+from tests.model.parts import trial_data
 
 pytestmark = pytest.mark.slow
 
@@ -43,22 +52,19 @@ def test_a_run_at_chance_never_wins_and_a_lost_store_loses_nothing(shapes, tiny_
 
 
 def test_the_winner_is_chosen_on_validation(shapes, tiny_zoo, store, tmp_path, monkeypatch):
-    conclude = LearningRateSweep.conclude
-
-    def rigged(sweep):
-        """The MobileNet is perfect on the validation pictures, and the ResNet on the test ones."""
-        outcome, is_mobile = conclude(sweep), sweep.spec.name == "mobilenet"
-        validation, test = outcome.validation[outcome.rate], outcome.test
-        predictions = validation.labels.copy()
-        predictions[0] = (predictions[0] + (not is_mobile)) % 3
-        validation = replace(validation, predictions=predictions)
+    def rigged(spec, training, *rest):
+        """The MobileNet is perfect on the validation images, and the ResNet on the test ones."""
+        candidate = run_trial(spec, training, *rest)
+        if not training.steps:
+            return candidate
+        is_mobile = spec.name == "mobilenet"
+        labels, test = candidate.evaluation.labels, candidate.test().labels
+        validation = Evaluation.of(99 * np.eye(3)[np.r_[(labels[0] + (not is_mobile)) % 3, labels[1:]]], labels)
         return replace(
-            outcome,
-            validation={outcome.rate: validation},
-            test=replace(test, predictions=(test.labels + is_mobile) % 3),
+            candidate, evaluation=validation, test=lambda: Evaluation.of(np.eye(3)[(test + is_mobile) % 3], test)
         )
 
-    monkeypatch.setattr(LearningRateSweep, "conclude", rigged)
+    monkeypatch.setattr(verify, "run_trial", rigged)
     data = shutil.copytree(shapes, tmp_path / "data")
     shutil.copy(data / "train/disc/000.png", data / "test/disc/leak.png")
     found = verified(data, tiny_zoo, store, tmp_path / "m", 2, steps=1, learning_rates=[1e-4])
@@ -76,7 +82,7 @@ def test_a_refresh_that_was_stopped_goes_on_from_its_checkpoint(shapes, store, t
     (tmp_path / "zoo.toml").write_text('models = [{model = "resnet18.a1_in1k", size = 32, learning_rates = [1e-4]}]')
     register(store, shapes)
     settings = load_settings(store=store.url, models=str(tmp_path / "zoo.toml"), steps=5)
-    (work,) = (each.model_copy(update={"metrics": ()}) for each in plan_refresh(store, settings).work if each.training)
+    (work,) = (each.model_copy(update={"metrics": ()}) for each in plan_refresh(store, settings).work if each.trainings)
     steps, train = [], Trainer.train
 
     def stopped_at_the_fourth(*step):
@@ -86,11 +92,58 @@ def test_a_refresh_that_was_stopped_goes_on_from_its_checkpoint(shapes, store, t
         train(*step)
 
     monkeypatch.setattr(Trainer, "train", stopped_at_the_fourth)
-    # One step between checkpoints, however uneven the machine's speed is.
-    advance = LearningRateSweep.advance
-    monkeypatch.setattr(LearningRateSweep, "advance", lambda sweep, *limits: advance(sweep, sweep.done + 1))
     monkeypatch.setattr(worker, "CHECKPOINT_SECONDS", 1e-6)
     monkeypatch.setattr(worker, "CHECKPOINT_SHARE", 1e6)
     assert worker.Worker().do(work).failure == "TimeoutError"
     report = worker.Worker().do(work)
     assert (report.failure, len(steps), store.list(CHECKPOINTS)) == (None, 6, {})
+
+
+def test_a_refresh_measures_the_portfolio_once(shapes, tiny_zoo, store):
+    register(store, shapes)
+    settings = load_settings(store=store.url, models=tiny_zoo, recipe="portfolio", steps=2, view="whole")
+    work = plan_refresh(store, settings).work[1]
+    assert list(work.paths) == [training.label for training in work.trainings]
+    assert worker.Worker().do(work).failure is None
+    rows = Knowledge.of(store, gather(store), starter=False).trials()
+    assert len(rows) == 8 and (rows["test_images"] == 18).all() and (rows["test"] > 50).all()
+    assert sorted(set(rows["samples"])) == [0, 16, 64]
+    assert work.title not in [each.title for each in plan_refresh(store, settings).work]
+
+
+def test_with_slow_decoding_the_budget_goes_to_the_top_ranked_model(shapes, tiny_zoo, store, tmp_path, monkeypatch):
+    # A clock on which only reading an image and a training step take time.
+    spent = [1.0]
+    read, train = Dataset.read, Trainer.train
+    monkeypatch.setattr(time, "monotonic", lambda: sum(spent))
+    monkeypatch.setattr(Dataset, "read", lambda *file: spent.append(0.1) or read(*file))
+    monkeypatch.setattr(Trainer, "train", lambda *step: spent.append(1) or train(*step))
+    settings = {"store": store.url, "recipe": "own", "recipes": {"own": {"steps": 40, "learning_rates": [1e-4]}}}
+    found = recommend(shapes, tiny_zoo, verify=2, budget=90, output=tmp_path / "m", **settings).verification
+    assert [run.status for run in found.runs] == ["complete", "out of time"]
+    assert sum(spent) - 1 <= 99
+
+
+def test_a_model_that_fails_stops_no_other(shapes, tiny_zoo, store, tmp_path, monkeypatch):
+    train = Trainer.train
+    monkeypatch.setattr(Trainer, "train", lambda *step: 1 / 0 if step[0].spec.name == "resnet" else train(*step))
+    found = verified(shapes, tiny_zoo, store, tmp_path / "m", 2, steps=1, learning_rates=[1e-4])
+    assert {run.name: (run.status, run.reason) for run in found.runs} == {
+        "mobilenet": ("complete", ""),
+        "resnet": ("failed", "ZeroDivisionError: division by zero"),
+    }
+
+
+@pytest.mark.parametrize(("axis", "is_flipped"), [(0, True), (1, False)])
+def test_images_are_flipped_only_where_their_mirror_images_are_of_the_same_class(axis, is_flipped, tmp_path):
+    random = np.random.default_rng(0)
+    for label in range(2):
+        (tmp_path / str(label)).mkdir()
+        for number in range(80):
+            pixels = np.asarray(Image.fromarray(random.integers(0, 120, (8, 8), np.uint8)).resize((64, 64))).copy()
+            np.moveaxis(pixels, axis, 0)[32 * label : 32 * label + 32] += 130
+            Image.fromarray(pixels).save(tmp_path / f"{label}/{number}.png")
+    training = Training.of("own", Recipe(steps=1, head="fitted", flip="auto", rate_factor=1), "accuracy", 128)
+    with open_dataset(tmp_path) as dataset:
+        trial = run_trial(resolve_models("resnet18")[0].at_size(64), training, trial_data(dataset)).trial
+    assert trial.recipe["flip"] == is_flipped

@@ -15,19 +15,20 @@ from PIL import Image
 
 from metarank_core import InputError
 from metarank_core.features.extractor import Extractor
-from metarank_core.finetune.timed import TimedRun
+from metarank_core.finetune.run import Run
 from metarank_core.jobs.evaluate import load
-from metarank_core.jobs.train import search, tuning
 from metarank_core.jobs.train.entry import train
 from metarank_core.keys import digest
 from metarank_core.trials import reading
+from metarank_core.trials.candidate import Candidate
 from metarank_core.trials.frozen import FrozenModel
 from metarank_core.zoo.resolve import resolve_models
-from tests.finetune.parts import Colours, colour_model, untrained
+from tests.finetune.parts import Colours, colour_model, trainer_of, untrained
 from tests.support import write_shapes
 
 pytestmark = pytest.mark.slow
 QUICK = {"budget": 600, "view": "whole"}
+FROZEN = QUICK | {"recipe": "frozen-128"}
 
 
 def metarank(*arguments):
@@ -41,12 +42,10 @@ def rows_of(path):
 
 @pytest.fixture(scope="module", params=["frozen", "finetuned"])
 def trained(request, shapes, tiny_zoo, tmp_path_factory):
+    output = tmp_path_factory.mktemp("trained") / "model"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuning, "MAX_EPOCHS", 6)
-        patch.setattr(search, "MIN_HEADROOM", -10)
-        patch.setattr(search, "should_replace", lambda *comparison: request.param == "finetuned")
-        output = tmp_path_factory.mktemp("trained") / "model"
-        result = train(shapes, resolve_models(tiny_zoo)[1:], output=output, onnx=True, **QUICK)
+        patch.setattr(Candidate, "replaces", lambda *comparison: request.param == "finetuned")
+        result = train(shapes, resolve_models(tiny_zoo)[1:], output=output, onnx=True, steps=20, **QUICK)
     assert result.kind == request.param
     return result, output
 
@@ -95,8 +94,7 @@ def test_predict_names_unreadable_files_and_goes_on(trained, shapes, tmp_path):
 def test_a_frozen_transformer_is_exported_with_its_depths(shapes, tmp_path, monkeypatch):
     fit = FrozenModel.fit
     monkeypatch.setattr(FrozenModel, "fit", lambda spec, rows: fit(spec, rows, (0, 1, 4)))
-    monkeypatch.setattr(FrozenModel, "headroom", lambda model: 0)
-    result = train(shapes, [untrained("test_vit", img_size=32)], output=tmp_path, onnx=True, **QUICK)
+    result = train(shapes, [untrained("test_vit", img_size=32)], output=tmp_path, onnx=True, **FROZEN)
     model, image = load(tmp_path), Image.open(shapes / "test/disc/000.png")
     config = json.loads((tmp_path / "config.json").read_text())["pretrained_cfg"]
     transform = timm.data.create_transform(**timm.data.resolve_data_config(config))
@@ -149,10 +147,9 @@ def test_the_frozen_model_outlives_whatever_stops_the_fine_tuning(fault, shapes,
     def stop(*arguments):
         raise fault
 
-    monkeypatch.setattr(TimedRun, "learn", stop)
-    monkeypatch.setattr(FrozenModel, "headroom", lambda model: 10)
+    monkeypatch.setattr(Run, "train", stop)
     try:
-        result = train(shapes, [untrained("test_resnet")], output=tmp_path, **QUICK)
+        result = train(shapes, [untrained("test_resnet")], output=tmp_path, steps=9, **QUICK)
     except KeyboardInterrupt as interrupt:
         assert str(tmp_path) in interrupt.__notes__[0]
     else:
@@ -163,16 +160,12 @@ def test_the_frozen_model_outlives_whatever_stops_the_fine_tuning(fault, shapes,
 def test_a_fine_tuning_that_promised_much_and_did_worse_does_not_ship(tmp_path, tiny_zoo, monkeypatch):
     def forget(run, *arguments):
         learn(run, *arguments)
-        for weights in run.trainer.network.parameters():
-            weights.data.mul_(1e-3)
+        trainer_of(run).network.conv1.weight.data.zero_()
 
-    learn = TimedRun.learn
-    monkeypatch.setattr(TimedRun, "learn", forget)
-    monkeypatch.setattr(tuning, "MAX_EPOCHS", 1)
-    monkeypatch.setattr(tuning, "REFITTING_SHARE", 0)
-    monkeypatch.setattr(FrozenModel, "headroom", lambda model: 40)
+    learn = Run.train
+    monkeypatch.setattr(Run, "train", forget)
     data = write_shapes(tmp_path / "data", train=16)
-    result = train(data, resolve_models(tiny_zoo)[1:], output=tmp_path / "model", **QUICK)
+    result = train(data, resolve_models(tiny_zoo)[1:], output=tmp_path / "model", steps=2, **QUICK)
     frozen, tuned = result.trials
     assert tuned.validation < frozen.validation
     assert (result.kind, load(tmp_path / "model").record.kind) == ("frozen", "frozen")
@@ -183,10 +176,11 @@ def test_training_goes_on_when_the_disk_of_the_store_is_full(shapes, tiny_zoo, t
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("metarank_core.metadb.store._fill", refuse)
-    monkeypatch.setattr(FrozenModel, "headroom", lambda model: 0)
-    result = train(shapes, tiny_zoo, output=tmp_path / "model", store=str(tmp_path / "store"), budget=600)
+    result = train(shapes, tiny_zoo, output=tmp_path / "model", store=str(tmp_path / "store"), recipe="frozen-128")
     assert result.accuracy > result.baseline
-    assert not any("space" in note for note in result.notes)
+    assert [note.partition(":")[0] for note in result.notes if "space" in note] == [
+        "The trials did not enter the history"
+    ]
 
 
 def test_the_budget_holds_on_a_slow_machine_with_too_many_pictures(tmp_path, monkeypatch):
@@ -207,30 +201,28 @@ def test_the_budget_holds_on_a_slow_machine_with_too_many_pictures(tmp_path, mon
     assert not (tmp_path / "none").exists()
 
 
-def test_no_choice_depends_on_the_test_split_and_leaks_are_not_trained_on(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "MAX_EPOCHS", 4)
+def test_no_choice_depends_on_the_test_split_and_leaks_are_not_trained_on(shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data")
     Image.open(data / "train/disc/000.png").save(data / "test/disc/leak.jpg", quality=95)
-    first = train(data, [untrained("test_resnet")], output=tmp_path / "first", **QUICK)
+    first = train(data, [untrained("test_resnet")], output=tmp_path / "first", store=str(tmp_path / "a"), **QUICK)
     assert "leak" in " ".join(first.notes)
     assert "train/disc/000.png" not in {row["path"] for row in rows_of(tmp_path / "first/splits.csv")}
 
     for old, new in (("disc", "was"), ("square", "disc"), ("was", "square")):
         (data / "test" / old).rename(data / "test" / new)
-    second = train(data, [untrained("test_resnet")], output=tmp_path / "second", **QUICK)
+    second = train(data, [untrained("test_resnet")], output=tmp_path / "second", store=str(tmp_path / "b"), **QUICK)
     assert [(each.validation, each.chosen) for each in first.trials] == [
         (each.validation, each.chosen) for each in second.trials
     ]
 
 
-def test_small_data_without_splits_is_used_whole_and_a_plain_module_loads_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(FrozenModel, "headroom", lambda model: 0)
+def test_small_data_without_splits_is_used_whole_and_a_plain_module_loads_again(tmp_path):
     data, output = write_shapes(tmp_path / "data", test=0), tmp_path / "model"
     for path in data.rglob("*.png"):
         path.rename(path.with_name(f"{path.parent.name}-{path.name}"))
     for number, path in enumerate(sorted(data.rglob("*.png"))):
         path.rename(data / ("disc", "square", "stripes")[number % 3] / path.name)
-    result = train(data, [colour_model("blind")], output=output, **QUICK)
+    result = train(data, [colour_model("blind")], output=output, **FROZEN)
     assert (result.judged_on, result.judged_pictures) == ("test", 7)
     assert (result.trained_on, result.training_images) == (36, 36)
     assert "does not clearly beat guessing" in result.notes[0]

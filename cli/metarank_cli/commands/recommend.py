@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 MAX_ROWS, MAX_CAUTIONS = 10, 6
 # Options of `recommend` that `train` lacks, with and without a value.
-NOT_FOR_TRAINING = ("--report", "--verify", "--budget", "--output", "--method", "--snapshot", "--recipe", "--steps")
+NOT_FOR_TRAINING = ("--report", "--verify", "--output", "--method", "--snapshot")
 FLAGS = ("--json", "--all-pictures", "--latency")
 
 Method = Annotated[str, typer.Option(metavar="NAME", help="fused, metarank (the paper's method), static, or a metric.")]
@@ -41,7 +41,8 @@ def recommend(
     latency: Annotated[bool, typer.Option("--latency", help="Measure latency, and use it as the cost.")] = False,
     verify: Annotated[int, _verifying(min=0, metavar="K", help="Really fine-tune the top K.", show_default=False)] = 0,
     budget: Annotated[
-        float | None, _verifying(parser=options.parse_seconds, metavar="TIME", help="The time for that, such as 10m.")
+        float | None,
+        typer.Option(parser=options.parse_seconds, metavar="TIME", help="For --verify, or else train's."),
     ] = None,
     output: Annotated[
         Path | None, _verifying(metavar="FOLDER", help="For the winner. Default: NAME-finetuned.")
@@ -84,7 +85,7 @@ def _run(
 
     options.check_report(report)
     with progress_bars() as progress:
-        result = entry.recommend(data, progress=progress, **dict(settings), **asked)
+        result = entry.recommend(data, progress=progress, started=options.STARTED, **dict(settings), **asked)
     steps = _next_steps(result, arguments)
     if as_json:
         print_json(result)

@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     from metarank_core.settings import Settings
     from metarank_core.trials.result import TrainResult
 
-# A budget covers the whole command.
-STARTED = time.monotonic()
 INTERRUPTED = 130
 MAX_NOTES, MAX_CLASSES = 6, 20
 
@@ -41,6 +38,9 @@ def train(
         typer.Option(parser=options.parse_seconds, metavar="TIME", help="For the whole command. Default: 5m."),
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FOLDER", help="For the model. Default: NAME-model.")] = None,
+    from_model: Annotated[
+        Path | None, typer.Option("--from", metavar="MODEL", help="Go on from a trained model, on its images and more.")
+    ] = None,
     size: Annotated[
         int | None, typer.Option(metavar="PIXELS", help="The side of the model's input. Default: planned.")
     ] = None,
@@ -50,13 +50,15 @@ def train(
 ) -> None:
     """Train the best classifier of your pictures that the time allows."""
     from metarank_core.jobs.train import entry
+    from metarank_core.ranking.request import DEFAULT_BUDGET
 
     options.check_report(report)
-    asked = {"budget": entry.DEFAULT_BUDGET if budget is None else budget, "output": output, "onnx": onnx, **limits}
+    budget = DEFAULT_BUDGET if budget is None else budget
+    asked = {"budget": budget, "output": output, "onnx": onnx, "from_model": from_model, **limits}
     try:
         with progress_bars() as progress:
             result = entry.train(
-                data, options=reading, progress=progress, started=STARTED, size=size, **asked, **dict(settings)
+                data, options=reading, progress=progress, started=options.STARTED, size=size, **asked, **dict(settings)
             )
     except KeyboardInterrupt as interrupt:
         print("Stopped.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
@@ -178,8 +180,6 @@ def _show(result: TrainResult, usage: str) -> None:
         "dim",
     )
     if result.linear_head_accuracy is not None:
-        say(
-            f"Loaded in timm or Transformers, it has a linear head that scores {result.linear_head_accuracy:.1f}%.",
-            "dim",
-        )
+        part = "is the fine-tuned network alone, which" if result.kind == "blend" else "has a linear head that"
+        say(f"Loaded in timm or Transformers, it {part} scores {result.linear_head_accuracy:.1f}%.", "dim")
     say(f"Use the model: {usage}", "cyan", wrap=False)

@@ -1,5 +1,7 @@
 """Recommend models, and verify the best of them if asked."""
 
+import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from metarank_core.ranking.answer import answer, checked_latencies
 from metarank_core.ranking.request import Request
 from metarank_core.ranking.result import Recommendation
 from metarank_core.settings import Settings, load_settings
+from metarank_core.trials.clock import Clock
 from metarank_core.zoo.resolve import Models, default_zoo, resolve_models
 from metarank_core.zoo.spec import ModelFacts, ModelSpec
 
@@ -37,14 +40,17 @@ def recommend(
     snapshot: int | None = None,
     options: ReadOptions | None = None,
     progress: Progress = silent,
+    started: float | None = None,
     **settings: Any,
 ) -> Recommendation:
     """Rank pretrained models by the accuracy that fine-tuning them on `data` should reach.
 
     `data` is a path, a URL, the name of a registered dataset, or `Features`. `verify` really fine-tunes that many of
-    the best, within `budget` seconds, and saves the winner in `output`. Any setting, such as `store`, `starter`,
-    `objective` or `steps`, can be given by name. Raises `InputError` for input that cannot be used.
+    the best, within `budget` seconds of the call or of `started`, and saves the winner in `output`. Without `verify`,
+    `budget` is that of the `train` run whose result is forecast. Any setting, such as `store`, `starter`, `objective`
+    or `steps`, can be given by name. Raises `InputError` for input that cannot be used.
     """
+    clock = Clock(budget or math.inf, started or time.monotonic())
     limits = {"max_parameters": max_parameters, "max_latency_ms": max_latency_ms, "licences": licences}
     request = Request.of(
         method=method,
@@ -67,7 +73,7 @@ def recommend(
         specs = resolve_models(models or chosen.models, request.limits, device=chosen.device)
         if not request.verify:
             return answer(store, history, dataset, specs, request, chosen, progress)
-        return _verified(store, history, dataset, specs, request, chosen, progress)
+        return _verified(store, history, dataset, specs, request, chosen, clock, progress)
 
 
 def _verified(
@@ -77,6 +83,7 @@ def _verified(
     specs: Sequence[ModelSpec],
     request: Request,
     settings: Settings,
+    clock: Clock,
     progress: Progress,
 ) -> Recommendation:
     from metarank_core.jobs.recommend.verify import Verifier
@@ -86,8 +93,8 @@ def _verified(
     ranked = rank(store, snapshot, dataset, specs, latencies, request, settings, progress)
     by_name = {spec.name: spec for spec in specs}
     best = [by_name[model.name] for model in ranked.recommendation().models[: request.verify]]
-    verifier = Verifier(store, ranked.scorer, settings, progress)
-    verification = verifier.verify(best, request.budget, request.output)
+    verifier = Verifier(store, ranked.scorer, settings, clock, progress)
+    verification = verifier.verify(best, request.output)
     ranked.known.update(verifier.results)
     result = ranked.recommendation()
     models = sorted(result.models, key=lambda model: model.name != verification.winner)

@@ -55,7 +55,7 @@ def extract_features(
 ) -> Features:
     """Every readable training picture, in path order. Labels are positions in `classes`."""
     settings = load_settings(precision=precision)
-    extractors = ExtractorPool(settings.precision, settings.device)
+    extractors = ExtractorPool(settings.precision, settings.device, int8=False)
     with open_dataset(data, options or ReadOptions()) as dataset, reader_threads() as threads:
         specs, wanted = resolve_models(models or settings.models, device=settings.device), dataset.splits["train"]
         parts: dict[str, list[Outputs]] = {spec.name: [] for spec in specs}

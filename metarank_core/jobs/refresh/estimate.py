@@ -19,7 +19,7 @@ PASSES_PER_TRAINING = 3
 class Estimate:
     dataset: str
     model: str
-    # "scores", "accuracy" or both.
+    # "scores", "accuracy", or the names of recipes with a fitted head.
     needs: list[str]
     seconds: float
 
@@ -35,8 +35,9 @@ def estimate(store: Store, plan: RefreshPlan) -> list[Estimate]:
             if model.identity not in step_seconds:
                 step_seconds[model.identity] = _timed_step(model, work)
             passes = min(work.dataset.sizes["train"], SAMPLE_SIZES[-1]) if work.metrics else 0
-            steps = passes / (2 * Recipe().batch_size * PASSES_PER_TRAINING) + (
-                work.training.steps if work.training else 0
+            passes += sum(work.dataset.sizes.values()) * sum(each.recipe.head == "fitted" for each in work.trainings)
+            steps = passes / (2 * Recipe().batch_size * PASSES_PER_TRAINING) + sum(
+                each.steps for each in work.trainings
             )
             estimates.append(
                 Estimate(

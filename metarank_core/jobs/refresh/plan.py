@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from metarank_core.jobs.refresh.work import MetricReference, Work
+from metarank_core.jobs.refresh.work import MetricReference, Work, kind_of
 from metarank_core.metadb.checksummed import read_record
 from metarank_core.metadb.commits import read_ledger
 from metarank_core.metadb.keys import FAILURES, failure_path
@@ -83,7 +83,9 @@ def _pairs(units: Sequence[Work]) -> int:
 
 def _all_work(datasets: Sequence[DatasetEntry], models: Sequence[ModelSpec], settings: Settings) -> Iterator[Work]:
     """Model by model within each group of datasets, so that a worker reuses both."""
-    metrics = tuple(MetricReference.to(metric) for metric in available_metrics().values())
+    # Only a zeroed head's result is compared with the metrics.
+    is_scored = any(recipe.head == "zeroed" for recipe in settings.chosen_recipes.values())
+    metrics = tuple(MetricReference.to(metric) for metric in available_metrics().values() if is_scored)
     for group in _groups(datasets):
         descriptions = [
             Work(
@@ -98,10 +100,10 @@ def _all_work(datasets: Sequence[DatasetEntry], models: Sequence[ModelSpec], set
             for entry in group
         ]
         yield from descriptions
-        trainings = [settings.training(entry.sizes["train"]) for entry in group]
         for model in models:
-            for work, training in zip(descriptions, trainings, strict=True):
-                yield work.model_copy(update={"model": model, "metrics": metrics, "training": training})
+            for work in descriptions:
+                trainings = tuple(settings.trainings(work.dataset.sizes["train"]))
+                yield work.model_copy(update={"model": model, "metrics": metrics, "trainings": trainings})
 
 
 def _groups(datasets: Sequence[DatasetEntry]) -> list[list[DatasetEntry]]:
@@ -123,6 +125,6 @@ def _remaining(wanted: Sequence[Work], done: frozenset[str]) -> list[Work]:
         missing = {kind for kind, path in work.paths.items() if path not in done}
         if missing:
             metrics = work.metrics if "scores" in missing else ()
-            training = work.training if "accuracy" in missing else None
-            remaining.append(work.model_copy(update={"metrics": metrics, "training": training}))
+            trainings = tuple(training for training in work.trainings if kind_of(training) in missing)
+            remaining.append(work.model_copy(update={"metrics": metrics, "trainings": trainings}))
     return remaining

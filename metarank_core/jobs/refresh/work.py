@@ -44,7 +44,7 @@ class Work(Record):
     model: ModelSpec | None = None
     # Each is left out when its result exists.
     metrics: tuple[MetricReference, ...] = ()
-    training: Training | None = None
+    trainings: tuple[Training, ...] = ()
     # Tells the results of a forced refresh from those that exist.
     repeat: str | None = None
     # When its refresh was planned, and its seconds and gigabytes: these tell whether a failure is a repeated one.
@@ -70,9 +70,13 @@ class Work(Record):
         if model and self.metrics:
             versions = {metric.name: metric.version for metric in self.metrics}
             paths["scores"] = keys.scores_path(key, model, versions, self.precision, self.view)
-        if model and self.training:
-            paths["accuracy"] = keys.accuracy_path(key, model, self.training, self.precision)
+        if model:
+            paths |= {kind_of(each): keys.accuracy_path(key, model, each, self.precision) for each in self.trainings}
         return {kind: keys.repeat_path(path, self.repeat) for kind, path in paths.items()} if self.repeat else paths
+
+
+def kind_of(training: Training) -> str:
+    return "accuracy" if training.recipe.head == "zeroed" else training.label
 
 
 class WorkReport(Record):

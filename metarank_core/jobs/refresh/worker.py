@@ -2,27 +2,34 @@
 
 import logging
 import time
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, partial
 
 from metarank_core.datasets.packs import DamagedPack
 from metarank_core.datasets.splitting import training_splits
 from metarank_core.errors import cause_of
-from metarank_core.features.device import working_device
 from metarank_core.features.pool import ExtractorPool
-from metarank_core.finetune.data import TrainerCache, TrainingData
-from metarank_core.finetune.sweep import LearningRateSweep
+from metarank_core.finetune.data import TrainerCache
+from metarank_core.finetune.run import Run
 from metarank_core.jobs.refresh.plan import KEPT_PICTURES
-from metarank_core.jobs.refresh.work import Work, WorkReport, report_on
+from metarank_core.jobs.refresh.work import Work, WorkReport, kind_of, report_on
 from metarank_core.metadb.checksummed import read_arrays, read_result, write_arrays, write_result
 from metarank_core.metadb.keys import CHECKPOINTS, checkpoint_path, is_cache
-from metarank_core.metadb.records import Accuracy, Result
+from metarank_core.metadb.records import Accuracy, Result, StoredTrial
 from metarank_core.metadb.register import forget_download, open_registered
 from metarank_core.metadb.store import Store
 from metarank_core.metadb.weights import with_shared_weights
 from metarank_core.metrics import load_metric
-from metarank_core.ranking.records import accuracy_record, scores_record, scoring_provenance
+from metarank_core.ranking.records import scores_record, scoring_provenance
 from metarank_core.ranking.scoring import Scorer
+from metarank_core.recipe import Objective
 from metarank_core.settings import Precision
+from metarank_core.trials.data import TrialData
+from metarank_core.trials.failures import ModelFailure
+from metarank_core.trials.opening import side_for
+from metarank_core.trials.records import tested_record
+from metarank_core.trials.running import run_trial
+from metarank_core.zoo.spec import ModelSpec
 
 log = logging.getLogger("metarank")
 
@@ -52,13 +59,24 @@ class _OpenDataset:
         self.pictures = sum(work.dataset.sizes.values())
         self.dataset = open_registered(store, work.dataset)
         self.scorer = Scorer(store, self.dataset, extractors, work.view)
-        self._device = work.device
+        self._work = work
+        self._splits = cache(partial(training_splits, self.dataset))
+        self._data: TrialData | None = None
 
-    @cached_property
-    def training_data(self) -> TrainingData:
-        return TrainingData(
-            self.dataset, training_splits(self.dataset), self.scorer.measured_view, working_device(self._device)
-        )
+    def trial_data(self, spec: ModelSpec, objective: Objective) -> TrialData:
+        """Its decoded images serve every model."""
+        side = side_for([spec])
+        if not self._data or (self._data.side, self._data.objective) != (side, objective):
+            self._data = TrialData(
+                self.dataset,
+                self._splits(),
+                self.scorer.measured_view,
+                side,
+                objective=objective,
+                precision=self._work.precision,
+                device=self._work.device,
+            )
+        return self._data
 
 
 class Worker:
@@ -76,8 +94,8 @@ class Worker:
                 store = self._store(work)
                 # A unit that is sent again, after its worker was lost, may be partly done.
                 result = read_result(store, path) or write_result(store, path, self._compute(kind, store, work))
-                if isinstance(result, Accuracy):
-                    accuracy = result.accuracy
+                if isinstance(result, Accuracy | StoredTrial):
+                    accuracy = result.accuracy if isinstance(result, Accuracy) else result.test
                     store.delete(checkpoint_path(path))
             except Exception as error:
                 log.warning("%s failed", work.title, exc_info=True)
@@ -94,7 +112,7 @@ class Worker:
         if spec is None:
             return opened.scorer.description(key).model_copy(update={"provenance": provenance})
         spec = with_shared_weights(store, spec)
-        if kind == "scores" or work.training is None:
+        if kind == "scores":
             for metric in work.metrics:
                 if metric.source:
                     load_metric(
@@ -105,9 +123,17 @@ class Worker:
                     )
             names = [metric.name for metric in work.metrics]
             return scores_record(opened.scorer, key, spec, names, provenance, work.view)
-        sweep = LearningRateSweep.start(spec, opened.training_data, work.training, work.precision, self._trainers)
-        _advance_with_checkpoints(sweep, store, checkpoint_path(work.paths[kind]))
-        return accuracy_record(key, spec, work.training, sweep.conclude(), work.precision)
+        training = next(each for each in work.trainings if kind_of(each) == kind)
+        data = opened.trial_data(spec, training.objective)
+        watch = partial(_checkpointing, store, checkpoint_path(work.paths[kind]))
+        try:
+            candidate = run_trial(spec, training, data, cache=self._trainers, watch=watch)
+            return tested_record(key, spec, training, candidate, data)[0]
+        except ModelFailure as error:
+            raise error.__cause__ or error from None
+        finally:
+            # Each trial is timed from scratch, and its features would pile up.
+            data.extractions.clear()
 
     def _store(self, work: Work) -> Store:
         key = (work.store, work.repeat)
@@ -128,13 +154,16 @@ class Worker:
         return self._datasets[key]
 
 
-def _advance_with_checkpoints(sweep: LearningRateSweep, store: Store, path: str) -> None:
+def _checkpointing(store: Store, path: str, run: Run) -> Callable[[], None]:
     """So that a run that is stopped, by a time limit or a lost worker, goes on from there in the next refresh."""
     if checkpoint := read_arrays(store, path):
-        sweep.resume(checkpoint)
+        run.resume(checkpoint)
     due = time.monotonic() + CHECKPOINT_SECONDS
-    while sweep.done < sweep.training.steps:
+
+    def save_if_due() -> None:
+        nonlocal due
         if (began := time.monotonic()) > due:
-            write_arrays(store, path, sweep.checkpoint())
+            write_arrays(store, path, run.checkpoint())
             due = time.monotonic() + max(CHECKPOINT_SECONDS, (time.monotonic() - began) / CHECKPOINT_SHARE)
-        sweep.advance(sweep.training.steps, due + sweep.step_seconds)
+
+    return save_if_due

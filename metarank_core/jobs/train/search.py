@@ -1,219 +1,208 @@
-"""Spend the time where it pays: on the frozen model first, and then on more pixels, on fine-tuning, or on neither."""
+"""Run the trials that the planner chooses, until the time is spent or nothing more would pay."""
 
 import logging
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from metarank_core.finetune.evaluation import Evaluation
-from metarank_core.jobs.train.favourites import Favourites, Speed
-from metarank_core.jobs.train.prospects import DECISIVE_HEADROOM, Option, Prospects
-from metarank_core.jobs.train.tuning import Timetable, fine_tune
-from metarank_core.recipe import Objective
-from metarank_core.samples import FIRST_SAMPLE, QUICK_SIDE
+from metarank_core.errors import InputError, cause_of
+from metarank_core.jobs.train.candidates import Candidates
+from metarank_core.portfolio import FIRST_RECIPE, PORTFOLIO
+from metarank_core.recipe import Recipe, Training
+from metarank_core.samples import QUICK_SIDE
+from metarank_core.selection.planning.costs import LOADS, Costs, Way, ways_of
+from metarank_core.selection.planning.forecast import Forecaster, Result, Study, Traits
+from metarank_core.selection.planning.planner import Option, Planner
+from metarank_core.trial import Trial
+from metarank_core.trials.blending import blended
+from metarank_core.trials.candidate import Candidate
 from metarank_core.trials.clock import Clock
+from metarank_core.trials.data import MIN_IMAGES
+from metarank_core.trials.extraction import Extraction
 from metarank_core.trials.failures import ModelFailure
-from metarank_core.trials.frozen import FIRST_ROWS, MIN_ROWS, Extraction, FrozenModel
-from metarank_core.trials.result import Trial
-from metarank_core.trials.trials import Candidate, Trials
+from metarank_core.trials.output import Output
+from metarank_core.trials.running import Allowance, run_trial
 from metarank_core.zoo.spec import ModelSpec
-
-# Of the spare time: the most for the first frozen model, and what counts as so little that it needs no deciding.
-FIRST_SHARE, CHEAP_SHARE = 0.75, 0.2
-# If the first frozen model would take longer than this, one on fewer pictures is saved before it.
-LONGEST_WITHOUT_MODEL, EARLY_ROWS = 40, 256
-# More pixels are worth another pass if a side grows by this factor.
-MIN_ENLARGEMENT = 1.2
-# More images are worth another fit if their number grows by this factor.
-MIN_ROW_GROWTH = 1.2
-# In points of headroom. Below the first, fine-tuning is not tried. Below the second, more pixels come before it.
-# From there to a decisive headroom, what they add is measured.
-MIN_HEADROOM, LARGE_HEADROOM = 1.0, 5.0
-# On fewer validation images, a much worse model often ties with a better one.
-MIN_IMAGES_FOR_A_TIE = 30
-# A run that draws fewer pictures does not help.
-MIN_DRAWS = 400
-# Saving a model, loading it again and writing its figures take about as long as loading it this many times.
-LOADS_AFTER_TRIAL = 4
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Search:
-    """`tested` pictures must still go through the best model before the clock runs out.
+    """With `is_stated`, one of the `recipes` is run whatever it is expected to add, and nothing after it."""
 
-    `side` is the shorter side of a typical picture.
-    """
-
-    trials: Trials
-    favourites: Favourites
+    output: Output
+    candidates: Candidates
+    forecaster: Forecaster
+    costs: Costs
     clock: Clock
-    tested: int
-    side: float
-    # The best out-of-fold figure of a frozen model.
-    _to_beat: float = 0
-    # Of the frozen model that was saved last: its features, and the seconds that fitting and saving it took.
-    _best_extraction: Extraction | None = None
-    _fitting: float = 0
+    recipes: Mapping[str, Recipe]
+    is_stated: bool
+    # Of the trials that ran to their end, with their models and the names of their recipes.
+    finished: list[tuple[ModelSpec, str, Trial]] = field(default_factory=list)
+    # The best of each kind.
+    _leaders: dict[str, Candidate] = field(default_factory=dict)
+    # The models whose speed is measured, and those that have failed or break a limit.
+    _timed: set[str] = field(default_factory=set)
+    _dropped: set[str] = field(default_factory=set)
+    # By model, the smallest size at which it is too slow.
+    _too_slow: dict[str, int] = field(default_factory=dict)
+    # By model and recipe, the images that it was tried with.
+    _tried: dict[tuple[str, str], float] = field(default_factory=dict)
 
-    def run(self, spec: ModelSpec) -> None:
-        self._explore(spec)
-        self._learn_from_more()
+    def save_first_model(self) -> None:
+        data = self.output.data
+        while not self.output.best:
+            specs = [spec for spec in self.candidates.in_order() if spec.identity not in self._dropped]
+            ways = ways_of(specs, {FIRST_RECIPE: PORTFOLIO[FIRST_RECIPE]}, len(data.pictures))
+            if not ways:
+                raise InputError(f"No model could be trained within the limits. {' '.join(self.candidates.notes)}")
+            if not (option := self.costs.first_option(ways, self.clock.left)):
+                raise InputError(
+                    f"The budget is too short for any model on this machine to learn {len(data.sizes):,} classes. "
+                    f"Give at least {2 * (self.clock.spent + self.costs.shortest(ways)):.0f}s."
+                )
+            if self._is_ready(option):
+                tested = self.costs.affordable_test(option.setup.model, option.setup.size, self.clock.left)
+                if self._run(option, PORTFOLIO[FIRST_RECIPE]):
+                    self.costs.test_images = tested
 
-    def _explore(self, spec: ModelSpec) -> None:
-        trials, small = self.trials, spec.seeing(self.trials.data.view, QUICK_SIDE)
-        frozen, fitting = self._first_frozen(small)
-        rows = len(frozen.rows.labels)
-        is_asked_for = bool(trials.settings.stated_recipe)
-        if self._spare(small) < fitting + (0 if is_asked_for else MIN_DRAWS * self._seconds(small)):
+    def improve(self) -> None:
+        while option := self._next_option():
+            if self._is_ready(option) and self._run(option, self.recipes[option.recipe]) and self.is_stated:
+                break
+
+    def blend(self, seconds: float) -> None:
+        """The best fine-tuned and frozen models, if the limits allow both and those seconds are enough to test them."""
+        finetuned = self._leaders.get("finetuned")
+        frozen = self._leaders["frozen"]
+        # A folder holds no code, and `load` takes only one module.
+        if not finetuned or finetuned.spec.module or frozen.spec.module:
             return
-        prospects = Prospects.of(spec, frozen, len(trials.pictures), self._has_detail)
-        logger.info("%s has %.1f points of headroom, with %.0f s left", spec.name, prospects.headroom, self.clock.left)
-        if not is_asked_for and (larger := self._largest(spec, small, rows, fitting)):
-            self._try_more_pixels(prospects, larger, fitting)
-        if not trials.held_out[:rows].any():
+        specs = (finetuned.spec, frozen.spec)
+        testing = sum(self.costs.testing(spec.identity, spec.preprocessing.size) for spec in specs)
+        if testing > seconds or self.candidates.broken_limit(*specs):
             return
+        if blend := blended(finetuned, frozen, self.output.data):
+            try:
+                self.output.offer(blend)
+            except ModelFailure as error:
+                self.candidates.notes.append(f"The blend could not be saved: {error}")
 
-        option = self._best_option(prospects)
-        # A fine-tuning that cannot see every image once is less sure to gain than the frozen model is from the rest.
-        if not is_asked_for and option.effort.draws < len(trials.pictures):
-            self._learn_from_more()
-            option = self._best_option(prospects)
-        is_promising = prospects.headroom >= MIN_HEADROOM and option.expected > self._to_beat + MIN_HEADROOM / 2
-        if option.effort.draws >= (1 if is_asked_for else MIN_DRAWS) and (is_asked_for or is_promising):
-            self._fine_tune(option)
-
-    def _best_option(self, prospects: Prospects) -> Option:
-        return prospects.best_option(self.trials.data.view, self._seconds, lambda each: self._timetable(each).learning)
-
-    def _learn_from_more(self) -> None:
-        """Give a frozen winner the images that it has not seen, as far as the time that is left allows."""
-        best, extraction = self.trials.best, self._best_extraction
-        if not (best and best.frozen and extraction):
-            return
-        # A larger fit takes about as long for each row, since it is made once and not twice.
-        fitting = self._fitting / extraction.count
-        seconds = self._seconds(best.spec)
-        affordable = (FIRST_SHARE * self._spare(best.spec) + extraction.count * seconds) / (seconds + fitting)
-        rows = min(int(affordable), extraction.capacity)
-        if rows > extraction.count and rows >= min(MIN_ROW_GROWTH * extraction.count, extraction.capacity):
-            self._freeze(extraction, rows, time.monotonic() + self._spare(best.spec) - rows * fitting)
-
-    @property
-    def _has_detail(self) -> bool:
-        """Whether the pictures have more to show than the first frozen model saw, or as much.
-
-        Enlarging smaller ones can help a frozen model, but the same time helps more as steps of fine-tuning.
-        """
-        return self.side >= QUICK_SIDE
-
-    def _seconds(self, spec: ModelSpec) -> float:
-        """For a picture, without gradients."""
-        return self.favourites.speeds[spec.identity].at(spec)
-
-    def _spare(self, spec: ModelSpec) -> float:
-        """The seconds for a trial of this model, if either it or the best one so far is tested afterwards."""
-        specs = [spec, *([best.spec] if (best := self.trials.best) else [])]
-        loading = max(self.favourites.speeds[each.identity].loading for each in specs)
-        return self.clock.left - self.tested * max(map(self._seconds, specs)) - LOADS_AFTER_TRIAL * loading
-
-    def _first_frozen(self, spec: ModelSpec) -> tuple[FrozenModel, float]:
-        """Also gives the seconds that it took besides running the network."""
-        extraction, rows = self.trials.extraction(spec), min(len(self.trials.pictures), FIRST_ROWS)
-        began, seconds = time.monotonic(), FIRST_SHARE * self._spare(spec)
-        if not self.trials.best and min(rows * self._seconds(spec), seconds) > LONGEST_WITHOUT_MODEL:
-            self._freeze(extraction, EARLY_ROWS, began + seconds)
-        frozen = self._freeze(extraction, rows, began + seconds)
-        return frozen, max(time.monotonic() - began - extraction.count * self._seconds(spec), 0)
-
-    def _freeze(self, extraction: Extraction, rows: int, deadline: float) -> FrozenModel:
-        trials, objective, spec = self.trials, self.trials.settings.objective, extraction.spec
-        began, known = time.monotonic(), extraction.count
-        candidate = trials.freeze(extraction, rows, deadline)
-        trials.tried.append(candidate.trial)
-        frozen, best, speeds = candidate.frozen, trials.best, self.favourites.speeds
-        assert frozen
-        if extraction.count > 2 * MIN_ROWS:
-            speeds[spec.identity] = Speed(
-                speeds[spec.identity].loading, extraction.seconds_per_picture, spec.preprocessing.size
-            )
-        if best is None or best.spec == spec:
-            is_better = True
-        elif best.frozen:
-            is_better = is_better_out_of_fold(frozen.out_of_fold, best.frozen.out_of_fold, objective)
-        else:
-            is_better = should_replace(candidate, best, objective)
-        if is_better:
-            trials.keep(candidate, frozen.save)
-            self._to_beat = frozen.value
-            self._best_extraction = extraction
-            self._fitting = max(time.monotonic() - began - (extraction.count - known) * self._seconds(spec), 0)
-        return frozen
-
-    def _largest(self, spec: ModelSpec, small: ModelSpec, rows: int, fitting: float) -> ModelSpec | None:
-        """The model at the largest size at which there is time for the same pictures again."""
-        least = math.ceil(MIN_ENLARGEMENT * small.preprocessing.size)
-        for side in range(spec.preprocessing.size, least - 1, -spec.size_step):
-            larger = spec.seeing(self.trials.data.view, side)
-            if rows * self._seconds(larger) + fitting < self._spare(larger):
-                return larger
-        return None
-
-    def _try_more_pixels(self, prospects: Prospects, larger: ModelSpec, fitting: float) -> None:
-        frozen, extraction = prospects.frozen, self.trials.extraction(larger)
-        rows, seconds = len(frozen.rows.labels), self._seconds(larger)
-        is_cheap = (rows + self.tested) * seconds < CHEAP_SHARE * self._spare(frozen.spec)
-        if is_cheap or self._pixels_come_first(prospects, extraction):
-            sharper = self._freeze(extraction, rows, time.monotonic() + self._spare(larger) - fitting / 2)
-            prospects.note_gain(larger, sharper.value - frozen.value)
-
-    def _pixels_come_first(self, prospects: Prospects, extraction: Extraction) -> bool:
-        frozen, headroom = prospects.frozen, prospects.headroom
-        if not self._has_detail:
-            return headroom < MIN_HEADROOM
-        if not LARGE_HEADROOM <= headroom < DECISIVE_HEADROOM:
-            return headroom < LARGE_HEADROOM
-        extraction.extend(FIRST_SAMPLE, self.clock.deadline)
-        rows = (self.trials.rows(extraction), frozen.rows[: extraction.count])
-        more, fewer = (each.fit(frozen.classifier.views)[1].smooth_value(each.objective) for each in rows)
-        logger.info("%d pixels add %.1f points", extraction.spec.preprocessing.size, more - fewer)
-        prospects.note_gain(extraction.spec, more - fewer)
-        return more - fewer > headroom
-
-    def _timetable(self, spec: ModelSpec) -> Timetable:
-        return Timetable.of(self.trials, self._spare(spec), self._seconds(spec))
-
-    def _fine_tune(self, option: Option) -> None:
-        trials, spec, best, expected = self.trials, option.effort.spec, self.trials.best, min(option.expected, 100)
+    def _next_option(self) -> Option | None:
+        data = self.output.data
+        best = self.output.best
         assert best
+        results = [Result.held_out(spec.identity, trial, data.baseline) for spec, _, trial in self.finished]
+        traits = Traits.of(data.typical_side, results[0], self.finished[0][2].last_layer)
+        study = Study(traits, self.candidates.scores(), results)
+        leading = Result.held_out(best.spec.identity, best.trial, data.baseline)
+        planner = Planner(self.forecaster, study, leading, len(data.splits.validation))
+        if not self.is_stated:
+            return planner.next_option(self._options, self.clock.left)
+        options = self._options(self.clock.left)
+        return options[int(planner.gains(options).argmax())] if options else None
+
+    def _options(self, seconds: float) -> Sequence[Option]:
+        data = self.output.data
+        best = self.output.best
+        assert best
+        specs = [spec for identity, spec in self.candidates.specs.items() if identity not in self._dropped]
+        ways = [way for way in ways_of(specs, self.recipes, len(data.pictures)) if self._is_open(way)]
+        leading = Result.held_out(best.spec.identity, best.trial, data.baseline).setup
+        options = self.costs.options(ways, seconds, leading, self.finished[0][2].pictures)
+        return [each for each in options if each.setup.images > self._tried.get((each.setup.model, each.recipe), 0)]
+
+    def _is_open(self, way: Way) -> bool:
+        """Without validation images, no fine-tuned model could show that it is better."""
+        is_comparable = not way.samples or bool(self.output.data.splits.validation)
+        return is_comparable and way.size < self._too_slow.get(way.model, math.inf)
+
+    def _is_ready(self, option: Option) -> bool:
+        """False if looking at its model has changed what is known, so that the planner should choose again."""
+        spec = self.candidates.specs[option.setup.model]
+        if spec.identity not in self._timed:
+            try:
+                self._time(spec)
+            except Exception as error:
+                self._drop(spec, f"was passed over: {error if isinstance(error, ModelFailure) else cause_of(error)}")
+            return False
+        size = option.setup.size
+        if size > spec.preprocessing.size and self.candidates.broken_limit(spec.resized(self.output.data.view, size)):
+            self._too_slow[spec.identity] = size
+            return False
+        return True
+
+    def _time(self, spec: ModelSpec) -> None:
+        """On its first images, whose features are then at hand."""
+        self.candidates.download(spec)
+        if broken := self.candidates.broken_limit(spec):
+            raise InputError(f"it takes {broken}.")
+        data = self.output.data
+        quick = spec.seeing(data.view, QUICK_SIDE)
+        began = time.monotonic()
+        extraction = data.frozen_extraction(quick)
+        extraction.extractor.load()
+        loading = time.monotonic() - began
+        extraction.extend(MIN_IMAGES)
+        self.costs.speeds[spec.identity] = self.costs.speeds[spec.identity]._replace(loading=loading)
+        self._note_speed(spec, extraction)
+        self._timed.add(spec.identity)
+
+    def _note_speed(self, spec: ModelSpec, extraction: Extraction) -> None:
+        size = extraction.extractor.spec.preprocessing.size
+        self.costs.extracted[spec.identity, size] = extraction.count
+        if seconds := extraction.seconds_per_picture:
+            self.costs.note_speed(spec.identity, size, seconds, also_for_others=not self._timed)
+
+    def _run(self, option: Option, recipe: Recipe) -> bool:
+        """Whether it ended in a model."""
+        logger.info("With %.0f s left: %s", self.clock.left, option)
+        data = self.output.data
+        setup = option.setup
+        spec = self.candidates.specs[setup.model]
+        self._tried[setup.model, option.recipe] = math.inf if setup.samples else setup.images
+        training = Training.of(option.recipe, recipe, data.objective, len(data.pictures))
         try:
-            candidate, model = fine_tune(trials, option, self._timetable(spec))
-            trial = candidate.trial
-            if should_replace(candidate, best, trials.settings.objective):
-                trials.keep(candidate, model.save)
-                self._to_beat = expected
-            else:
-                trial = trial.model_copy(update={"note": f"{trial.note} It did not beat the best model so far."})
+            candidate = run_trial(spec, training, data, self._allowance(option))
+            if candidate.evaluation.diverged:
+                raise ModelFailure("it diverged.")
+            self.output.offer(candidate)
         except ModelFailure as error:
-            logger.info("Fine-tuning failed", exc_info=True)
-            note = f"It failed: {error}"
-            trial = Trial(model=spec.name, kind="finetuned", size=spec.preprocessing.size, note=note)
-        trials.tried.append(trial)
+            logger.info("The trial failed", exc_info=True)
+            kind = "finetuned" if setup.samples else "frozen"
+            self.output.tried.append(Trial(model=spec.name, kind=kind, size=setup.size, note=f"It failed: {error}"))
+            self._drop(spec, f"failed: {error}")
+            return False
+        self.finished.append((spec, option.recipe, candidate.trial))
+        leader = self._leaders.get(candidate.trial.kind)
+        if not leader or candidate is self.output.best or candidate.replaces(leader, data.objective):
+            self._leaders[candidate.trial.kind] = candidate
+        if candidate.frozen:
+            self._note_speed(spec, data.frozen_extraction(candidate.spec))
+            self._forget_beaten_features()
+        return True
 
+    def _allowance(self, option: Option) -> Allowance:
+        """A fine-tuning that is faster than planned trains for longer, and then fits its head to more images."""
+        setup = option.setup
+        saving = self.costs.speeds[setup.model].loading * (LOADS - 2)
+        ends = time.monotonic() + option.most_seconds - saving
+        if not setup.samples:
+            return Allowance(ends=ends, images=setup.images)
+        head = setup.head_images * self.costs.image(setup.model, setup.size) + self.costs.speeds[setup.model].loading
+        return Allowance(ends - head, ends)
 
-def is_better_out_of_fold(ours: Evaluation, theirs: Evaluation, objective: Objective) -> bool:
-    """On the images that both frozen models have, which are the first of the same order."""
-    shared = slice(min(len(ours), len(theirs)))
-    return ours[shared].smooth_value(objective) > theirs[shared].smooth_value(objective)
+    def _forget_beaten_features(self) -> None:
+        """Those at the quick size stay, for a fine-tuning's first head."""
+        leader = self._leaders["frozen"].spec
+        extractions = self.output.data.extractions
+        for model, size in list(extractions):
+            is_quick = size == self.candidates.specs[model].seeing("whole", QUICK_SIDE).preprocessing.size
+            if not is_quick and (model, size) != (leader.identity, leader.preprocessing.size):
+                del extractions[model, size], self.costs.extracted[model, size]
 
-
-def should_replace(candidate: Candidate, best: Candidate, objective: Objective) -> bool:
-    """Only if it is at least as good on the same validation images."""
-    if (paired := candidate.paired_with(best)) is None:
-        return False
-    ours, theirs = (each.sort_key(objective) for each in paired)
-    # A fine-tuned model is less confident than a frozen one that is as accurate, so probabilities are a last resort.
-    if best.frozen and not candidate.frozen and len(paired[0]) >= MIN_IMAGES_FOR_A_TIE:
-        return ours[0] >= theirs[0]
-    return ours > theirs
+    def _drop(self, spec: ModelSpec, reason: str) -> None:
+        self._dropped.add(spec.identity)
+        self.candidates.notes.append(f"{spec.name} {reason}")

@@ -1,4 +1,5 @@
 import math
+import time
 
 import numpy as np
 import pytest
@@ -12,29 +13,29 @@ from sklearn import metrics
 from metarank_core.finetune import pictures
 from metarank_core.finetune.data import TrainerCache
 from metarank_core.finetune.evaluation import Evaluation
+from metarank_core.finetune.heads import fit_head
 from metarank_core.finetune.plan import draw_plan
-from metarank_core.finetune.sweep import LearningRateSweep
+from metarank_core.finetune.run import Run, learning_rates
 from metarank_core.recipe import Recipe, Training
 from metarank_core.zoo.loading import load_backbone
+from metarank_core.zoo.resolve import resolve_models
 from tests.finetune.parts import colour_model, data_of, swept, trainer_of, training, untrained, weights_of
 
 
 @pytest.mark.slow
 def test_the_whole_network_learns(mobilenet, data):
-    sweep, outcome = swept(mobilenet, data, training(40))
+    run, outcome = swept(mobilenet, data, training(40))
     assert outcome.test.value("accuracy") > 85
     assert (set(outcome.validation), len(outcome.test)) == ({2e-4, 7e-4}, 18)
-    assert not torch.equal(weights_of(sweep)["conv_stem.weight"], load_backbone(mobilenet).network.conv_stem.weight)
+    assert not torch.equal(weights_of(run)["conv_stem.weight"], load_backbone(mobilenet).network.conv_stem.weight)
 
 
 @pytest.mark.slow
 def test_a_network_with_a_head_of_two_layers_learns(data):
     spec = untrained("convformer_s18")
-    sweep = LearningRateSweep.start(spec, data, training(3, learning_rates=(1e-5,), head_rate=1e-4), "float32")
-    sweep.advance(3)
-    assert (
-        trainer_of(sweep).evaluate(data.decoded_for(trainer_of(sweep).spec.preprocessing)["test"]).losses.std() > 1e-4
-    )
+    run = Run.start(spec, data, training(3, learning_rates=(1e-5,), head_rate=1e-4), "float32")
+    run.train()
+    assert trainer_of(run).evaluate(data.decoded_for(trainer_of(run).spec.preprocessing)["test"]).losses.std() > 1e-4
 
 
 def test_a_reused_trainer_gives_what_a_new_one_gives_and_leaves_the_global_seed_alone(shapes):
@@ -69,8 +70,8 @@ def test_a_model_without_history_takes_its_rates_from_its_kin(data):
 @pytest.mark.parametrize(("name", "options"), [("test_resnet", {}), ("test_vit", {"img_size": 32})])
 def test_saved_weights_load_in_timm_and_predict_alike(name, options, view, shapes, tmp_path):
     data = data_of(shapes, view)
-    sweep, outcome = swept(untrained(name, **options), data, training(3, learning_rates=(1e-4,)))
-    trainer_of(sweep).save(tmp_path, data.splits.classes)
+    run, outcome = swept(untrained(name, **options), data, training(3, learning_rates=(1e-4,)))
+    trainer_of(run).trained_backbone(run.spec)[0].save(tmp_path, data.splits.classes, run.spec.preprocessing)
 
     network = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
@@ -147,3 +148,70 @@ def test_the_default_recipe_grows_with_the_dataset_and_a_trial_counts_for_little
     assert full == same
     assert (full.label, full.weight) == ("default", 1)
     assert (trial.label, trial.weight) == ("default, 15 steps", pytest.approx(0.01))
+
+
+def test_the_schedule_ends_on_time_when_the_machine_slows_down(data, monkeypatch):
+    seconds = []
+    slowing = colour_model("slowing", lambda pixels: seconds.append(1 if len(seconds) < 20 else 4))
+    run = Run.start(slowing, data, training(5000, learning_rates=(1e-3,)), "float32")
+    rates = []
+    train = trainer_of(run).train
+    monkeypatch.setattr(trainer_of(run), "train", lambda *step: (rates.append(step[-1][1]), train(*step)))
+    monkeypatch.setattr(time, "monotonic", lambda: sum(seconds))
+
+    run.train(deadline=100)
+    assert 96 <= sum(seconds) <= 102
+    assert rates[-1] < 0.06 * max(rates)
+
+
+def test_a_deadline_that_leaves_enough_time_changes_nothing(data):
+    unhurried = weights_of(swept(colour_model("any"), data, training(20, learning_rates=(1e-3,)))[0])
+    run = Run.start(colour_model("any"), data, training(20, learning_rates=(1e-3,)), "float32")
+    run.train(deadline=time.monotonic() + 600)
+    torch.testing.assert_close(weights_of(run), unhurried)
+
+
+@pytest.mark.parametrize(
+    ("name", "frozen", "trained"),
+    [
+        ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", "pos_embed", "blocks.5.mlp.fc1.weight"),
+        ("resnet18.a1_in1k", "bn1.running_mean", "layer4.0.conv1.weight"),
+    ],
+)
+def test_what_is_learnt_from_small_images_is_used_at_full_size(name, frozen, trained, data):
+    recipe = training(3, head="fitted", size=96, training_size=64, frozen_share=0.25, rate_factor=1)
+    run = Run.start(resolve_models([name])[0], data, recipe, "float32")
+    sizes = set()
+    trainer_of(run).network.register_forward_pre_hook(lambda network, inputs: sizes.add(inputs[0].shape[-1]))
+    run.train()
+
+    before = load_backbone(run.spec).network.state_dict()
+    after = trainer_of(run).trained_backbone(run.spec)[0].network.state_dict()
+    assert (sizes, run.spec.preprocessing.size) == ({64}, 96)
+    assert torch.equal(before[frozen], after[frozen])
+    assert not torch.equal(before[trained], after[trained])
+    assert torch.equal(after[trained], weights_of(run)[trained])
+
+
+def test_a_factor_raises_low_learning_rates_only():
+    dinov2, resnet = resolve_models("vit_small_patch14_dinov2.lvd142m,resnet18.a1_in1k")
+    assert learning_rates(dinov2, Recipe()) == [6e-6, 2e-5]
+    assert learning_rates(dinov2, Recipe(rate_factor=2.5)) == pytest.approx([5e-5])
+    assert learning_rates(resnet, Recipe(rate_factor=2.5)) == [2e-3]
+
+
+def test_a_fitted_head_follows_the_objective():
+    labels = np.repeat([0, 1], [950, 30])
+    features = np.random.default_rng(0).normal(size=(980, 4)) + labels[:, None]
+    plain, balanced = (fit_head(features, labels, 2, goal) for goal in ("accuracy", "balanced_accuracy"))
+    recalls = [head.logits(features).argmax(1)[950:].mean() for head in (plain, balanced)]
+    assert recalls[0] < 0.3 < 0.7 < recalls[1]
+
+
+@given(st.integers(2, 40), st.integers(1, 4))
+def test_a_fitted_head_tells_apart_classes_that_lie_apart_however_few_their_images(classes, images):
+    random = np.random.default_rng(classes)
+    labels = np.repeat(np.arange(classes), images)
+    centres = random.normal(size=(classes + 1, 48)) + 30
+    head = fit_head(centres[labels] + random.normal(0, 0.1, (len(labels), 48)), labels, classes + 1, "accuracy")
+    assert head.logits(centres[:classes]).argmax(1).tolist() == list(range(classes))
