@@ -1,11 +1,13 @@
-"""The real `metarank train` command, beside full fine-tuning. Run it alone on a quiet machine.
+"""The real `metarank train` command, beside another version and beside short scripts. Run it on a quiet machine.
 
-    python -m benchmarks.training SUITE suite       # every dataset, with --budget 2m
-    python -m benchmarks.training SUITE hard        # the six that need fine-tuning, with --budget 5m
-    python -m benchmarks.training SUITE deadlines   # a busy machine, 12-megapixel photos and 100,000 pictures
+    python -m benchmarks.training DATA... --budgets 60,120
+    python -m benchmarks.training DATA... --budgets 120 --python OTHER/bin/python    # another version's environment
+    python -m benchmarks.training DATA... --budgets 180 --script frozen              # or resnet18, efficientnet
+    python -m benchmarks.training DATA... --budgets 15,60,180 --max-params 6M
+    python -m benchmarks.training DATA... --budgets 60 --forecast                    # with what `recommend` expects
 
-Each run is appended to --results under its commit, and is not repeated for that commit. So the benchmark can be
-stopped and started again.
+Each run is appended to --results, and is not repeated for the same code. So the benchmark can be stopped and started
+again. `train` forgets a dataset that its history has, so a starter dataset is as new to it as any other.
 """
 
 import argparse
@@ -15,25 +17,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from benchmarks.commit import measured_commit
-from benchmarks.inputs import enlarged, generated
 
-HARD = "grocery,gtsrb,sign_digits,brain_mri,cifar100,eurosat"
-DINOV2 = "vit_small_patch14_dinov2.lvd142m"
-RESNET = "resnet50.a1_in1k"
+FACTS = ("accuracy", "low", "high", "model", "kind", "size", "judged_pictures", "trained_on")
 
 
-def timed(command: list[str]) -> dict[str, object]:
-    """Of a command that ends by printing a JSON object. An empty store makes every run a first one."""
+def timed(command: list[str]) -> tuple[dict[str, Any], float, float]:
+    """The JSON object that it ends by printing, its seconds and its gigabytes. Every run starts on an empty store."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as printed:
-        began, environment = time.monotonic(), os.environ | {"METARANK_STORE": f"{scratch}/store"}
+        environment = os.environ | {"METARANK_STORE": f"{scratch}/store"}
+        began = time.monotonic()
         process = subprocess.Popen(command, stdout=printed, cwd=scratch, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.monotonic() - began
@@ -41,85 +39,60 @@ def timed(command: list[str]) -> dict[str, object]:
             raise SystemExit(f"{' '.join(command)} failed.")
         printed.seek(0)
         text = printed.read()
-    result = json.loads(text[text.rfind("\n{") + 1 :])
-    facts = {name: result.get(name) for name in ("accuracy", "model", "kind", "size", "judged_pictures")}
-    trials = "; ".join("{kind} {size}: {validation} ({note})".format(**each) for each in result.get("trials", ()))
-    return facts | {"seconds": round(seconds, 1), "gigabytes": round(usage.ru_maxrss / 2**20, 2), "trials": trials}
+    return json.loads(text[text.rfind("\n{") + 1 :]), round(seconds, 1), round(usage.ru_maxrss / 2**20, 2)
 
 
-def metarank(data: Path, budget: int) -> dict[str, object]:
-    return timed([sys.executable, "-m", "metarank_cli", "train", str(data), "--budget", f"{budget}s", "--json"])
+def trained(command: list[str]) -> dict[str, object]:
+    result, seconds, gigabytes = timed(command)
+    trials = ["{model:.12} {kind} {size}: {validation} ({note})".format(**each) for each in result.get("trials", ())]
+    facts = {name: result.get(name) for name in FACTS}
+    return facts | {"seconds": seconds, "gigabytes": gigabytes, "trials": "; ".join(trials)}
 
 
-def recorded(results: Path, dataset: str, budget: int, run: Callable[[], dict[str, object]]) -> pd.Series:
-    known = pd.read_csv(results).to_dict("records") if results.exists() else []
-    key = {"commit": measured_commit(), "dataset": dataset, "budget": budget}
+def recorded(results: Path, key: dict[str, object], run: Any) -> dict[str, object]:
+    known = map(json.loads, results.read_text().splitlines() if results.exists() else [])
     if not (row := next((row for row in known if key.items() <= row.items()), None)):
         row = key | run()
-        pd.DataFrame([row]).to_csv(results, mode="a", header=not known, index=False)
+        with results.open("a") as file:
+            print(json.dumps(row), file=file)
         print(*row.values(), flush=True)
-    return pd.Series(row)
+    return row
 
 
-def against_fine_tuning(suite: Path, results: Path, datasets: str | None, budget: int) -> None:
-    """The suite's recorded runs are on the whole test split, as ours are if the budget allows it."""
-    runs = pd.read_csv(suite / "runs.csv")
-    better_rate = runs.pivot_table("accuracy", "dataset", "model", aggfunc="max")
-    names = datasets.split(",") if datasets else better_rate.index
-    rows = [recorded(results, name, budget, partial(metarank, suite / f"{name}.zip", budget)) for name in names]
-    columns = ["kind", "size", "seconds", "gigabytes", "judged_pictures", "accuracy"]
-    table = pd.DataFrame(rows).set_index("dataset")[columns]
-    table["test_size"] = runs.groupby("dataset")["test_size"].first()
-    table["dinov2"] = better_rate[DINOV2]
-    table["resnet50"] = better_rate[RESNET]
-    table["best_of_18"] = better_rate.max(axis=1)
-    print(table.round(1).to_string(), table.mean(numeric_only=True).round(1).to_string(), sep="\n\n")
-    print("\nOn at most 300 test images of each dataset, and so not to be compared with the above:")
-    print(pd.read_csv(suite / "frozen.csv", index_col="dataset").loc[names].mean().round(1).to_string())
-
-
-@contextmanager
-def every_core_busy() -> Iterator[None]:
-    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count() or 1)]
-    try:
-        yield
-    finally:
-        for spinner in spinners:
-            spinner.kill()
-            spinner.wait()
-
-
-def deadlines(suite: Path, results: Path, budget: int) -> None:
-    def busy() -> dict[str, object]:
-        with every_core_busy():
-            return metarank(suite / "gtsrb.zip", budget)
-
-    with tempfile.TemporaryDirectory() as scratch:
-        cases = {
-            "gtsrb, every core busy": busy,
-            "600 photos of 12 megapixels": lambda: metarank(
-                enlarged(suite / "trashnet.zip", Path(scratch), 600), budget
-            ),
-            "100,000 generated": lambda: metarank(generated(Path(scratch), 100_000, 100), budget),
-        }
-        table = pd.DataFrame([recorded(results, name, budget, run) for name, run in cases.items()])
-    print(table[["dataset", "budget", "seconds", "gigabytes", "accuracy", "model", "kind"]].to_string(index=False))
+def measured(data: Path, budget: int, asked: argparse.Namespace) -> dict[str, object]:
+    options = [str(data), "--budget", f"{budget}s", "--json"]
+    if asked.max_params:
+        options += ["--max-params", asked.max_params]
+    metarank = [asked.python or sys.executable, "-m", "metarank_cli"]
+    script = [sys.executable, str(Path(__file__).with_name("own_script.py")), str(asked.script), str(data), str(budget)]
+    code = asked.script or asked.python or measured_commit()
+    key = {"code": code, "dataset": data.stem, "budget": budget, "max_params": asked.max_params}
+    command = script if asked.script else [*metarank, "train", *options]
+    row = recorded(asked.results, key, lambda: trained(command))
+    if asked.forecast:
+        command = [*metarank, "recommend", *options]
+        key["code"] = f"{code} forecast"
+        forecast = recorded(asked.results, key, lambda: timed(command)[0]["trained"])
+        row["error"] = abs(forecast["expected"] - row["accuracy"])
+        row["width"] = forecast["high"] - forecast["low"]
+        row["covered"] = float(forecast["low"] <= row["accuracy"] <= forecast["high"])
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("suite", type=lambda path: Path(path).absolute())
-    parser.add_argument("part", choices=["suite", "hard", "deadlines"])
-    parser.add_argument("--results", type=Path, default=Path("training.csv"))
-    parser.add_argument("--datasets", help="With commas, in place of the part's own.")
-    parser.add_argument("--budget", type=int, help="In seconds, in place of the part's own.")
+    parser.add_argument("data", nargs="+", type=lambda path: Path(path).absolute())
+    parser.add_argument("--budgets", default="120", help="In seconds, with commas.")
+    parser.add_argument("--max-params")
+    parser.add_argument("--python")
+    parser.add_argument("--script", choices=["frozen", "resnet18", "efficientnet"])
+    parser.add_argument("--forecast", action="store_true")
+    parser.add_argument("--results", type=Path, default=Path("training.jsonl"))
     asked = parser.parse_args()
-    if asked.part == "suite":
-        against_fine_tuning(asked.suite, asked.results, asked.datasets, asked.budget or 120)
-    elif asked.part == "hard":
-        against_fine_tuning(asked.suite, asked.results, asked.datasets or HARD, asked.budget or 300)
-    else:
-        deadlines(asked.suite, asked.results, asked.budget or 120)
+    rows = [measured(data, int(budget), asked) for budget in asked.budgets.split(",") for data in asked.data]
+    table = pd.DataFrame(rows).drop(columns=["code", "max_params", "trials"]).set_index(["budget", "dataset"])
+    means = table.groupby("budget").mean(numeric_only=True)
+    print(table.round(1).to_string(), means.round(2).to_string(), sep="\n\n")
 
 
 if __name__ == "__main__":

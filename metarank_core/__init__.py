@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from metarank_core.jobs.recommend.features import Features, extract_features
     from metarank_core.jobs.train.entry import train
     from metarank_core.metrics import register_metric, score_features
-    from metarank_core.ranking.result import Recommendation
+    from metarank_core.ranking.recommendation import Recommendation
     from metarank_core.trials.result import TrainResult
     from metarank_core.zoo.modules import from_module
 
@@ -41,7 +41,7 @@ _HOMES = {
     "Features": "jobs.recommend.features",
     "InputError": "errors",
     "ReadOptions": "datasets",
-    "Recommendation": "ranking.result",
+    "Recommendation": "ranking.recommendation",
     "extract_features": "jobs.recommend.features",
     "from_module": "zoo.modules",
     "recommend": "jobs.recommend.entry",

@@ -128,11 +128,9 @@ class Settings(BaseSettings):
         return [Training.of(name, recipe, self.objective, pictures, self.steps, self.view) for name, recipe in recipes]
 
     def training(self, pictures: int) -> Training:
-        """Where one recipe is needed."""
-        training, *others = self.trainings(pictures)
-        if others:
-            raise InputError(f"Only refresh and train take the whole portfolio. Name one of {', '.join(PORTFOLIO)}.")
-        return training
+        """Where one recipe is needed, the default one stands in for the portfolio."""
+        settings = self.model_copy(update={"recipe": DEFAULT_RECIPE}) if self.chosen_recipes is PORTFOLIO else self
+        return settings.trainings(pictures)[0]
 
 
 def load_settings(**arguments: Any) -> Settings:

@@ -16,6 +16,7 @@ import pandas as pd
 from metarank_core.datasets import Dataset, open_dataset
 from metarank_core.features.pool import ExtractorPool
 from metarank_core.metadb.checksummed import read_result, write_result
+from metarank_core.metadb.history import Knowledge
 from metarank_core.metadb.keys import accuracy_path, description_path, scores_path
 from metarank_core.metadb.records import Accuracy, Provenance, Result, Scores
 from metarank_core.metadb.register import pack
@@ -101,9 +102,15 @@ def main(suite: Path, work: Path) -> None:
             entries[entry.key] = entry
             results |= computed_results(store, Scorer(store, dataset, extractors), entry.key, provenance)
             results |= measured_results(dataset, entry, runs)
+    # The portfolio's trials stay, and so do the datasets that only they were run on.
+    old = Knowledge.starter()
+    trials = old.tables["trials"]
+    others = {key: old.datasets[key] for key in sorted(set(trials["dataset"]) - entries.keys())}
     for name, table in tables_of(results).items():
-        (STARTER / f"{name}.parquet").write_bytes(parquet_of(table))
-    (STARTER / "catalogue.json").write_text(Catalogue(datasets=entries).model_dump_json(indent=1) + "\n")
+        rows = old.tables[name]
+        kept = rows[rows["result"].isin(trials["result"]) | rows["dataset"].isin(others)]
+        (STARTER / f"{name}.parquet").write_bytes(parquet_of(pd.concat([table, kept], ignore_index=True)))
+    (STARTER / "catalogue.json").write_text(Catalogue(datasets=entries | others).model_dump_json(indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -45,3 +45,8 @@ def test_credentials_in_a_store_url_are_refused_and_not_repeated():
 
 def test_every_setting_is_described():
     assert [name for name, field in Settings.model_fields.items() if not field.description] == []
+
+
+def test_a_team_that_refreshes_the_portfolio_still_gets_rankings_for_the_default_recipe():
+    settings = load_settings(recipe="portfolio")
+    assert (len(settings.trainings(100)), settings.training(100).label) == (8, "default")

@@ -20,7 +20,7 @@ from metarank_core.metadb.records import Failure
 from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.ranking import wording
-from metarank_core.ranking.result import Recommendation
+from metarank_core.ranking.recommendation import Recommendation
 from metarank_core.recipe import Objective
 from metarank_core.selection.backtest.folds import utilities
 from metarank_core.selection.backtest.results import Backtest

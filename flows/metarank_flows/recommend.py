@@ -17,7 +17,7 @@ from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.metadb.weights import share_weights
 from metarank_core.ranking import wording
-from metarank_core.ranking.result import Recommendation
+from metarank_core.ranking.recommendation import Recommendation
 from metarank_core.settings import Settings
 from metarank_core.zoo.resolve import resolve_models
 from metarank_flows.artifacts import publish_problem, publish_ranking

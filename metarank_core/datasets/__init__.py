@@ -4,8 +4,9 @@ Only listing is exported here, because it needs no numerical library. Import `de
 `health`, `packs` and `splitting` by their own paths.
 """
 
-from metarank_core.datasets.dataset import SPLITS, Dataset, Picture, ReadOptions, Skipped, UnreadablePicture
+from metarank_core.datasets.dataset import SPLITS, Dataset, ReadOptions
 from metarank_core.datasets.opening import list_pictures, open_dataset
+from metarank_core.datasets.pictures import Picture, Skipped, UnreadablePicture
 
 __all__ = [
     "SPLITS",

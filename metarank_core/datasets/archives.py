@@ -16,8 +16,9 @@ from contextlib import ExitStack, suppress
 from itertools import pairwise
 from typing import IO, cast
 
-from metarank_core.datasets.dataset import Entry, Picture, Skipped, UnreadablePicture, check_file_count
+from metarank_core.datasets.dataset import check_file_count
 from metarank_core.datasets.names import extension, is_clutter
+from metarank_core.datasets.pictures import Entry, Picture, Skipped, UnreadablePicture
 from metarank_core.datasets.sources import Files
 from metarank_core.errors import InputError
 

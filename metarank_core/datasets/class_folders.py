@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from metarank_core.datasets import names
-from metarank_core.datasets.dataset import SPLITS, Entry, Listing, Picture, some
+from metarank_core.datasets.dataset import SPLITS, Listing, some
+from metarank_core.datasets.pictures import Entry, Picture
 from metarank_core.errors import InputError
 
 # Pictures by the folders that lead to them.

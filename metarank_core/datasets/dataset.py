@@ -2,12 +2,13 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
+from metarank_core.datasets.pictures import Picture, Skipped, Source, UnreadablePicture
 from metarank_core.errors import InputError
 from metarank_core.keys import content_key, digest
 
@@ -21,33 +22,6 @@ SPLITS = ("train", "validation", "test")
 # Each limit is far above real use.
 MAX_FILES = 5_000_000
 MAX_FILE_BYTES = 512 * 2**20
-
-
-class UnreadablePicture(InputError):
-    """One file is no usable picture. The message is the cause, without the path."""
-
-
-class Entry(NamedTuple):
-    """A file. `path` is relative to the dataset; `etag` changes when the file does."""
-
-    path: str
-    size: int
-    etag: str
-
-
-class Picture(NamedTuple):
-    """A labelled file. Pictures of one `group`, such as a patient, stay on one side of every split."""
-
-    path: str
-    label: str
-    size: int
-    etag: str
-    group: str = ""
-
-
-class Skipped(NamedTuple):
-    path: str
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -66,21 +40,6 @@ class ReadOptions:
     label_by: str | None = None
     # `single-label` takes every label for a class, also where it looks like several, or like a measurement.
     task: str | None = None
-
-
-class Source:
-    """What holds a dataset's files."""
-
-    def read(self, file: Entry | Picture, start: int = 0, end: int | None = None) -> bytes:
-        """The file's bytes, or a span of them, from any thread. Raises `UnreadablePicture`."""
-        raise NotImplementedError
-
-    def size(self, picture: Picture) -> int:
-        """The size that pictures are shuffled by, for sources that cannot tell it while listing."""
-        return picture.size
-
-    def close(self) -> None:
-        """Most sources hold nothing open."""
 
 
 @dataclass
@@ -172,9 +131,9 @@ class Dataset:
 
     @cached_property
     def _scale(self) -> IntensityScale | None:
-        from metarank_core.datasets.reading import find_scale
+        from metarank_core.datasets.scale import find_scale
 
-        return find_scale(self)
+        return find_scale(self, self.splits.get("train", ()))
 
     def _group_leaks(self) -> Iterator[str]:
         splits = defaultdict(set)
@@ -205,13 +164,6 @@ class Dataset:
 def check_file_count(count: int, name: str) -> None:
     if count > MAX_FILES:
         raise InputError(f"{name} holds more than the limit of {MAX_FILES:,} files. Use a part of it.")
-
-
-def bucketed[Item, Key: Hashable](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    buckets = defaultdict(list)
-    for item in items:
-        buckets[key(item)].append(item)
-    return dict(buckets)
 
 
 def class_sizes(pictures: Iterable[Picture]) -> dict[str, int]:

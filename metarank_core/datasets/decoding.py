@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
-from metarank_core.datasets.dataset import UnreadablePicture
+from metarank_core.datasets.pictures import UnreadablePicture
 
 MAX_PICTURE_PIXELS = 175_000_000
 

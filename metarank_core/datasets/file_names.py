@@ -3,8 +3,9 @@
 import re
 
 from metarank_core.datasets import names
-from metarank_core.datasets.dataset import SPLITS, Entry, Listing, Picture, ReadOptions
+from metarank_core.datasets.dataset import SPLITS, Listing, ReadOptions
 from metarank_core.datasets.groups import captured
+from metarank_core.datasets.pictures import Entry, Picture
 from metarank_core.errors import InputError
 
 

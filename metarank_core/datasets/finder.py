@@ -5,7 +5,7 @@ from collections import defaultdict
 from urllib.parse import unquote
 
 from metarank_core.datasets import names
-from metarank_core.datasets.dataset import Entry, bucketed
+from metarank_core.datasets.pictures import Entry, bucketed
 
 
 class Finder:

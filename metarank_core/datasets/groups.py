@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from metarank_core.datasets.dataset import Listing, Picture, ReadOptions, counted, some
+from metarank_core.datasets.dataset import Listing, ReadOptions, counted, some
+from metarank_core.datasets.pictures import Picture
 from metarank_core.errors import InputError
 from metarank_core.tables import column_name
 

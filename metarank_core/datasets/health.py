@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from metarank_core.datasets.copies import CopyIndex
-from metarank_core.datasets.dataset import Dataset, Picture, Skipped, class_sizes, counted, some
+from metarank_core.datasets.dataset import Dataset, class_sizes, counted, some
+from metarank_core.datasets.pictures import Picture, Skipped
 from metarank_core.datasets.reading import read_all, unreadable_note
 
 IMBALANCE_RATIO = 10

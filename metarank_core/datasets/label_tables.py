@@ -8,18 +8,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from metarank_core.datasets import groups, names
-from metarank_core.datasets.dataset import (
-    SPLITS,
-    Entry,
-    Listing,
-    Picture,
-    ReadOptions,
-    Skipped,
-    counted,
-    some,
-)
+from metarank_core.datasets.dataset import SPLITS, Listing, ReadOptions, counted, some
 from metarank_core.datasets.exports import NotALabelTable, labels_in, read_label_file
 from metarank_core.datasets.finder import Finder
+from metarank_core.datasets.pictures import Entry, Picture, Skipped
 from metarank_core.datasets.stated_splits import move_to_splits, seems_to_state_splits, split_columns, splits_in
 from metarank_core.datasets.task import check_single_label, multi_label_refusal
 from metarank_core.errors import InputError

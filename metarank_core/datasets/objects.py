@@ -16,20 +16,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from metarank_core.datasets import names
-from metarank_core.datasets.dataset import (
-    SPLITS,
-    Entry,
-    Listing,
-    Picture,
-    ReadOptions,
-    UnreadablePicture,
-    check_file_count,
-    some,
-)
+from metarank_core.datasets.dataset import SPLITS, Listing, ReadOptions, check_file_count, some
 from metarank_core.datasets.exports import records_table
 from metarank_core.datasets.file_names import read_file_names
 from metarank_core.datasets.in_memory import encoded, is_image
 from metarank_core.datasets.label_tables import FILE_COLUMNS, LabelTables, one_column
+from metarank_core.datasets.pictures import Entry, Picture, UnreadablePicture
 from metarank_core.datasets.sources import Files, LocalFolder, locate
 from metarank_core.errors import InputError
 from metarank_core.keys import digest

@@ -10,22 +10,12 @@ from typing import Any
 
 from metarank_core.datasets import groups, names
 from metarank_core.datasets.class_folders import NoClassFolders, name_empty_classes, read_class_folders
-from metarank_core.datasets.dataset import (
-    MAX_FILE_BYTES,
-    Dataset,
-    Entry,
-    Listing,
-    Picture,
-    ReadOptions,
-    Skipped,
-    Source,
-    counted,
-    some,
-)
+from metarank_core.datasets.dataset import MAX_FILE_BYTES, Dataset, Listing, ReadOptions, counted, some
 from metarank_core.datasets.exports import NotALabelTable
 from metarank_core.datasets.file_names import read_file_names
 from metarank_core.datasets.label_tables import LabelTables
 from metarank_core.datasets.own_files import is_own_table, own_folders
+from metarank_core.datasets.pictures import Entry, Picture, Skipped, Source
 from metarank_core.datasets.sources import Files, RemoteFolder, locate
 from metarank_core.datasets.task import check_classes, check_task_option
 from metarank_core.datasets.unsupported import refuse_boxes, refuse_medical

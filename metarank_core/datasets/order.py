@@ -13,7 +13,7 @@ from itertools import chain, groupby
 from operator import itemgetter
 from os import cpu_count
 
-from metarank_core.datasets.dataset import Dataset, Picture, bucketed
+from metarank_core.datasets.pictures import Files, Picture, bucketed
 
 # Twice the cores, since threads also wait for disks and networks.
 THREADS = min(16, 2 * (cpu_count() or 1))
@@ -51,11 +51,11 @@ class Shuffled[Item]:
         return self._slots[0][0]
 
 
-def content_order(dataset: Dataset, pictures: Iterable[Picture]) -> Shuffled[Picture]:
+def content_order(dataset: Files, pictures: Iterable[Picture]) -> Shuffled[Picture]:
     return Shuffled(pictures, dataset.source.size, (partial(_excerpt_digest, dataset), dataset.digest))
 
 
-def spread_over_groups(dataset: Dataset, pictures: Iterable[Picture]) -> Iterator[Picture]:
+def spread_over_groups(dataset: Files, pictures: Iterable[Picture]) -> Iterator[Picture]:
     """One picture of every group before a second of any, with groups and their pictures in content order."""
     size = dataset.source.size
 
@@ -114,7 +114,7 @@ def _marked[Item](items: list[Item], mark: Callable[[Item], str]) -> list[tuple[
         return list(chain.from_iterable(threads.map(lambda batch: [(mark(each), each) for each in batch], batches)))
 
 
-def _excerpt_digest(dataset: Dataset, picture: Picture) -> str:
+def _excerpt_digest(dataset: Files, picture: Picture) -> str:
     if (size := dataset.source.size(picture)) <= _LARGE_FILE_BYTES:
         return dataset.digest(picture)
     return dataset.digest(picture, size // 2, size // 2 + _EXCERPT_BYTES)

@@ -2,7 +2,7 @@
 
 import re
 
-from metarank_core.datasets.dataset import Entry
+from metarank_core.datasets.pictures import Entry
 
 RECORD_FILE = "metarank.json"
 STORE_MARKER = "format.json"

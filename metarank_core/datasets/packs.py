@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from metarank_core.datasets.dataset import Dataset, Entry, Listing, Picture, Skipped, Source, class_sizes
+from metarank_core.datasets.dataset import Dataset, Listing, class_sizes
+from metarank_core.datasets.pictures import Entry, Picture, Skipped, Source
 from metarank_core.datasets.reading import read_all
 from metarank_core.errors import InputError
 from metarank_core.files import atomic_write

@@ -13,18 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from metarank_core.datasets import groups, names
-from metarank_core.datasets.dataset import (
-    SPLITS,
-    Entry,
-    Listing,
-    Picture,
-    ReadOptions,
-    Source,
-    UnreadablePicture,
-    check_file_count,
-    counted,
-    some,
-)
+from metarank_core.datasets.dataset import SPLITS, Listing, ReadOptions, check_file_count, counted, some
+from metarank_core.datasets.pictures import Entry, Picture, Source, UnreadablePicture
 from metarank_core.datasets.sources import Files
 from metarank_core.datasets.task import multi_label_refusal
 from metarank_core.errors import InputError

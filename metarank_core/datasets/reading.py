@@ -9,10 +9,10 @@ from typing import NamedTuple
 from PIL import Image
 
 from metarank_core.datasets.copies import PerceptualHash, perceptual_hash
-from metarank_core.datasets.dataset import Dataset, Picture, Skipped, UnreadablePicture, counted, some
-from metarank_core.datasets.decoding import IntensityScale, decode_fully, intensity_range
-from metarank_core.datasets.names import EIGHT_BIT_EXTENSIONS, extension
-from metarank_core.datasets.order import THREADS, content_order, reader_threads
+from metarank_core.datasets.dataset import Dataset, counted, some
+from metarank_core.datasets.decoding import IntensityScale, decode_fully
+from metarank_core.datasets.order import THREADS, reader_threads
+from metarank_core.datasets.pictures import Picture, Skipped, UnreadablePicture
 from metarank_core.errors import InputError
 from metarank_core.keys import digest
 
@@ -20,7 +20,6 @@ __all__ = [
     "CHECKING_SIDE",
     "Loaded",
     "check_unreadable_share",
-    "find_scale",
     "load",
     "read_all",
     "reader_threads",
@@ -30,7 +29,6 @@ __all__ = [
 MAX_UNREADABLE_SHARE = 0.25
 # Enough to check a picture and to make its perceptual hash.
 CHECKING_SIDE = 192
-_SCALE_SAMPLE_SIZE = 32
 
 
 class Loaded(NamedTuple):
@@ -84,23 +82,6 @@ def check_unreadable_share(name: str, unreadable: Collection[Skipped], total: in
 def unreadable_note(unreadable: Sequence[Skipped]) -> list[str]:
     paths = sorted(path for path, _ in unreadable)
     return [f"Left out {counted(len(paths), 'unreadable file')}: {some(paths)}."] if paths else []
-
-
-def find_scale(dataset: Dataset) -> IntensityScale | None:
-    """The scale that holds the deep pictures among the first few training pictures in content order."""
-
-    def range_of(picture: Picture) -> IntensityScale | None:
-        try:
-            return intensity_range(dataset.read(picture))
-        except UnreadablePicture:
-            return None
-
-    training = dataset.splits.get("train", ())
-    candidates = (picture for picture in training if extension(picture.path) not in EIGHT_BIT_EXTENSIONS)
-    with reader_threads() as threads:
-        found = threads.map(range_of, islice(content_order(dataset, candidates), _SCALE_SAMPLE_SIZE))
-        ranges = [each for each in found if each]
-    return IntensityScale.holding(ranges) if ranges else None
 
 
 def _load_with_bytes(dataset: Dataset, picture: Picture, shorter_side: int) -> tuple[Loaded | Skipped, bytes]:

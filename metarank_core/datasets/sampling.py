@@ -13,10 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from metarank_core.datasets.copies import CopyIndex, PerceptualHash, connected
-from metarank_core.datasets.dataset import Dataset, Picture, Skipped, bucketed, class_sizes, counted, some
+from metarank_core.datasets.dataset import Dataset, class_sizes, counted, some
 from metarank_core.datasets.decoding import IntensityScale
 from metarank_core.datasets.health import Inspection, Placed, summarise
 from metarank_core.datasets.order import content_order, reader_threads, spread_over_groups
+from metarank_core.datasets.pictures import Picture, Skipped, bucketed
 from metarank_core.datasets.reading import Loaded, check_unreadable_share, load
 from metarank_core.errors import InputError
 from metarank_core.keys import content_key

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from metarank_core.datasets.dataset import Entry, Picture, Skipped, Source, UnreadablePicture, check_file_count
+from metarank_core.datasets.dataset import check_file_count
 from metarank_core.datasets.names import is_clutter
+from metarank_core.datasets.pictures import Entry, Picture, Skipped, Source, UnreadablePicture
 from metarank_core.errors import InputError, cause_of
 from metarank_core.keys import content_key
 

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metarank_core.datasets.copies import CopyIndex, connected
-from metarank_core.datasets.dataset import SPLITS, Dataset, Picture, Skipped, bucketed, counted, some
+from metarank_core.datasets.dataset import SPLITS, Dataset, counted, some
 from metarank_core.datasets.packs import pack_key
+from metarank_core.datasets.pictures import Picture, Skipped, bucketed
 from metarank_core.datasets.reading import read_all, unreadable_note
 from metarank_core.errors import InputError
 from metarank_core.keys import content_key

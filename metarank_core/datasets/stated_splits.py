@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from metarank_core.datasets import names
-from metarank_core.datasets.dataset import SPLITS, Listing, bucketed, counted
+from metarank_core.datasets.dataset import SPLITS, Listing, counted
+from metarank_core.datasets.pictures import bucketed
 from metarank_core.errors import InputError, listed
 from metarank_core.tables import Table, flag_in
 

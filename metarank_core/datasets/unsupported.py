@@ -4,7 +4,7 @@ import re
 from itertools import islice
 
 from metarank_core.datasets import names
-from metarank_core.datasets.dataset import Entry
+from metarank_core.datasets.pictures import Entry
 from metarank_core.datasets.sources import Files
 from metarank_core.errors import InputError
 

@@ -9,6 +9,7 @@ from metarank_core.metadb.history import Knowledge
 from metarank_core.metadb.keys import dataset_key
 from metarank_core.metadb.selectors import Fitted, Known, Measured, load_fitted, save_fitted, selector_key
 from metarank_core.metadb.snapshots import Snapshot
+from metarank_core.metadb.starter import starter_catalogue
 from metarank_core.metadb.store import Store
 from metarank_core.recipe import Objective
 from metarank_core.selection.history import History
@@ -22,12 +23,19 @@ from metarank_core.settings import Settings
 MIN_DATASETS = 3
 
 
-def fitted_selector(store: Store, snapshot: Snapshot, settings: Settings) -> Fitted:
-    """The stored selector for this snapshot's results, fitted now if there is none."""
-    key = selector_key(snapshot, settings.objective, starter=settings.starter)
+def fitted_selector(store: Store, snapshot: Snapshot, settings: Settings, without: str | None = None) -> Fitted:
+    """The stored selector for this snapshot's results, fitted now if there is none.
+
+    It knows nothing of the dataset with the key `without`, so that no choice on that dataset rests on its test split.
+    """
+    if without not in (*snapshot.catalogue.datasets, *(starter_catalogue().datasets if settings.starter else ())):
+        without = None
+    key = selector_key(snapshot, settings.objective, starter=settings.starter, without=without)
     if fitted := load_fitted(store, key):
         return fitted
     knowledge = Knowledge.of(store, snapshot, starter=settings.starter)
+    if without:
+        knowledge = knowledge.without(without)
     objective, history = _best_history(knowledge, settings.objective)
     signatures = dict(knowledge.tables["descriptions"][["dataset", "signature"]].to_numpy())
     selector = Selector.fit(history_arrays(history))
@@ -51,8 +59,8 @@ def history_of(store: Store, snapshot: Snapshot, settings: Settings) -> History:
     return Knowledge.of(store, snapshot, starter=settings.starter).history(settings.objective)
 
 
-def known_results(fitted: Fitted, dataset: Dataset, signature: str, recipe: str) -> dict[str, Known]:
-    """By model, of fine-tuning on these very pictures. They are all read only if the history may have them."""
+def known_results(fitted: Fitted, dataset: Dataset, signature: str, recipe: str) -> tuple[str | None, dict[str, Known]]:
+    """The key of these very images and their results, by model. They are all read only if the history may have them."""
     sizes = {split: len(pictures) for split, pictures in dataset.splits.items()}
     likely = {
         key: known.results[recipe]
@@ -60,11 +68,12 @@ def known_results(fitted: Fitted, dataset: Dataset, signature: str, recipe: str)
         if recipe in known.results and (known.signature == signature or known.sizes == sizes)
     }
     if not likely:
-        return {}
+        return None, {}
     splits = defaultdict(list)
     for split, loaded, _ in read_all(dataset, unreadable=[]):
         splits[split].append((loaded.picture, loaded.digest))
-    return dict(likely.get(dataset_key({split: pack_key(each) for split, each in splits.items()}), {}))
+    key = dataset_key({split: pack_key(each) for split, each in splits.items()})
+    return key, dict(likely.get(key, {}))
 
 
 def _best_history(knowledge: Knowledge, objective: Objective) -> tuple[Objective, History]:

@@ -58,6 +58,14 @@ class Knowledge:
         tables = {name: parsed_table(name, (STARTER / f"{name}.parquet").read_bytes()) for name in COLUMNS}
         return cls(tables, starter_catalogue().datasets)
 
+    def without(self, dataset: str) -> Knowledge:
+        """As if nothing had been measured on the dataset's family."""
+        family = self._families(sorted(self.datasets))
+        hidden = [key for key in family if family[key] == family[dataset]]
+        return Knowledge(
+            {name: rows[~rows["dataset"].isin(hidden)] for name, rows in self.tables.items()}, self.datasets
+        )
+
     def history(self, objective: Objective) -> History:
         accuracies = self._accuracies(objective)
         keys = sorted(set(accuracies["dataset"]))

@@ -56,10 +56,10 @@ class Fitted:
     measured: dict[str, Measured]
 
 
-def selector_key(snapshot: Snapshot, objective: Objective, *, starter: bool) -> str:
+def selector_key(snapshot: Snapshot, objective: Objective, *, starter: bool, without: str | None = None) -> str:
     """Covers the code, so that an edited prior never leaves a stale selector."""
     history = {"tables": snapshot.tables, "starter": starter and starter_key()}
-    return named_key(history=history, objective=objective, code=code_key())
+    return named_key(history=history, objective=objective, without=without, code=code_key())
 
 
 def save_fitted(store: Store, fitted: Fitted) -> None:

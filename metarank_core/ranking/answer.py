@@ -10,8 +10,8 @@ from metarank_core.metadb.snapshots import Snapshot
 from metarank_core.metadb.starter import starter_key
 from metarank_core.metadb.store import Store
 from metarank_core.progress import Progress, silent
+from metarank_core.ranking.recommendation import Recommendation
 from metarank_core.ranking.request import Request
-from metarank_core.ranking.result import Recommendation
 from metarank_core.selection import METHODS
 from metarank_core.settings import Settings
 from metarank_core.version import code_key

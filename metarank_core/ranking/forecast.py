@@ -30,12 +30,13 @@ def trained_forecast(
     budget: float,
     specs: Sequence[ModelSpec],
     probes: Mapping[str, float],
+    anchor: ModelSpec,
     measurement: Measurement,
     scorer: Scorer,
     fitted: Fitted,
     settings: Settings,
 ) -> TrainedForecast | None:
-    """`specs` has the measured model first. Speeds are nominal, so that the same question has the same answer."""
+    """`specs` are in order of promise. Speeds are nominal, so that the same question has the same answer."""
     costs = _nominal_costs(specs, scorer, settings)
     seconds = budget - STARTING_SECONDS - 2 * DECODING_SECONDS * (costs.images + costs.test_images)
     first = costs.first_option(ways_of(specs, {FIRST_RECIPE: PORTFOLIO[FIRST_RECIPE]}, costs.images), seconds)
@@ -46,10 +47,10 @@ def trained_forecast(
 
     summary = measurement.summary(settings.objective)
     left_out = measurement.left_out[settings.objective]
-    size = specs[0].seeing(scorer.view, scorer.side).preprocessing.size
+    size = anchor.seeing(scorer.view, scorer.side).preprocessing.size
     images = round(measurement.pictures / summary.class_share)
     measured = Result(
-        Setup(specs[0].identity, size, 0, images, images, 0), left_out.value, measurement.pictures, left_out.guess
+        Setup(anchor.identity, size, 0, images, images, 0), left_out.value, measurement.pictures, left_out.guess
     )
     scores = model_scores(fitted.selector.fused, facts_of(specs), probes)
     study = Study(Traits.of(scorer.side, measured, measurement.last_layer[settings.objective]), scores, [measured])

@@ -14,8 +14,9 @@ from metarank_core.progress import Progress
 from metarank_core.ranking.choices import larger_models
 from metarank_core.ranking.forecast import trained_forecast
 from metarank_core.ranking.ranking import Ranking
+from metarank_core.ranking.recommendation import Recommendation
 from metarank_core.ranking.request import DEFAULT_BUDGET, Request
-from metarank_core.ranking.result import Recommendation, TrainedForecast
+from metarank_core.ranking.result import TrainedForecast
 from metarank_core.ranking.scoring import Scorer
 from metarank_core.samples import FIRST_SAMPLE
 from metarank_core.settings import Settings
@@ -65,7 +66,10 @@ def rank(
     ranking = Ranking(scorer, specs, fitted, request, settings, latencies, progress)
     ranking.score()
     anchor, measurement = ranking.measure()
-    known = known_results(fitted, dataset, scorer.signature(), ranking.recipe)
+    key, known = known_results(fitted, dataset, scorer.signature(), ranking.recipe)
+    if known:
+        fitted = fitted_selector(store, snapshot, settings, without=key)
+        ranking.unbiased_ranker = fitted.selector.fused
     newer = []
     if {spec.name for spec in specs} == default_zoo().keys():
         allowed = [spec for spec in specs if not request.limits.broken_by(spec, latencies.get(spec.name))]
@@ -76,5 +80,7 @@ def rank(
     larger = [spec for spec in larger_models(specs) if not (request.limits.broken_by(spec) or request.latency)]
     probes = {spec.identity: ranking.probes[spec.identity] for spec in scored}
     budget = request.budget if request.budget and not request.verify else DEFAULT_BUDGET
-    trained = trained_forecast(budget, [*scored, *larger], probes, measurement, scorer, fitted, settings)
+    trained = trained_forecast(
+        budget, [*scored, *larger], probes, by_identity[anchor.identity], measurement, scorer, fitted, settings
+    )
     return Ranked(scorer, ranking, anchor, measurement, device, known, newer, trained)

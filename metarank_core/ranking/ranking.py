@@ -14,11 +14,13 @@ from metarank_core.metrics.frozen import Measurement
 from metarank_core.metrics.registry import available_metrics, builtin_metrics
 from metarank_core.progress import Progress
 from metarank_core.ranking import result
+from metarank_core.ranking.recommendation import Recommendation
 from metarank_core.ranking.request import Request
 from metarank_core.ranking.scoring import Advance
 from metarank_core.recipe import View
 from metarank_core.samples import FIRST_SAMPLE, PROBE, QUICK_PROBE, QUICK_SIDE, SAMPLE_SIZES
 from metarank_core.selection import METHODS
+from metarank_core.selection.fused.ranker import FusedRanker
 from metarank_core.selection.history import Target
 from metarank_core.selection.history_arrays import Candidates, candidates_of
 from metarank_core.selection.selector import ModelForecast
@@ -83,6 +85,8 @@ class Ranking:
         self._meta_features: dict[str, float] = {}
         self._scores: dict[str, dict[str, float]] = {}
         self._failed: list[result.Failure] = []
+        # It gives the order where this dataset has results, which it must not have learnt from.
+        self.unbiased_ranker = fitted.selector.fused
 
     def score(self) -> None:
         """On a small sample of the training pictures, which alone decide the order."""
@@ -109,7 +113,7 @@ class Ranking:
         if not (allowed := self._scores.keys() - self._over.keys()):
             causes = " ".join(f"{failure.name}: {failure.reason}" for failure in self._failed)
             raise InputError(f"No model{' within the limits' if self._over else ''} could be run. {causes}")
-        return [self._models[identity] for identity in self._fused_order() if identity in allowed]
+        return [self._models[each] for each in self._fused_order(self.unbiased_ranker) if each in allowed]
 
     @property
     def probes(self) -> dict[str, float]:
@@ -133,7 +137,7 @@ class Ranking:
 
     def recommendation(
         self, anchor: ModelFacts, measurement: Measurement, known: Mapping[str, Known], device: str | None
-    ) -> result.Recommendation:
+    ) -> Recommendation:
         """`known` holds the results of models that were fine-tuned on this very dataset, with this recipe."""
         objective, summary = self._objective, measurement.summary(self._objective)
         measured = {identity: each.test for identity, each in known.items()}
@@ -149,7 +153,7 @@ class Ranking:
             rows.sort(key=lambda row: order.index(row.name))
         within, over = ([row for row in rows if bool(row.over_limit) == side] for side in (False, True))
         figure, health = measurement.figure(objective), self._source.health()
-        return result.Recommendation(
+        return Recommendation(
             dataset=health.name,
             method=forecast.method,
             models=within,
@@ -194,15 +198,15 @@ class Ranking:
             selector=self._fitted.key,
         )
 
-    def _fused_order(self) -> list[str]:
+    def _fused_order(self, ranker: FusedRanker) -> list[str]:
         """All the identities, best first."""
         candidates = self._candidates(self._models)
-        order = np.argsort(-self._selector.fused.predict(candidates), kind="stable")
+        order = np.argsort(-ranker.predict(candidates), kind="stable")
         return [candidates.zoo.names[model] for model in order]
 
     def _order_without_test_results(self, known: Mapping[str, Known]) -> list[str]:
         """The names in the fused ranker's order. Models with a validation result share their places by that."""
-        order = self._fused_order()
+        order = self._fused_order(self.unbiased_ranker)
         validation = {each: found for each in order if each in known and (found := known[each].validation) is not None}
         best_first = iter(sorted(validation, key=lambda each: -validation[each]))
         return [self._models[next(best_first) if each in validation else each].name for each in order]

@@ -1,19 +1,14 @@
 """A recommendation, as Python returns it and `--json` prints it. Accuracies are in percent."""
 
-import html
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
 from pydantic import computed_field
 
-from metarank_core.ranking import wording
 from metarank_core.ranking.request import Limits
 from metarank_core.recipe import Objective, View
 from metarank_core.results import Part, PathText, SkippedFile
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from metarank_core.datasets.health import Inspection
 
 
@@ -149,8 +144,8 @@ class Verification(Part):
     notes: list[str]
 
 
-class Recommendation(Part):
-    """The answer of `recommend`. `best` is the first of its `models`."""
+class Findings(Part):
+    """All that a recommendation says."""
 
     dataset: str
     method: str
@@ -199,22 +194,3 @@ class Recommendation(Part):
     def fine_tuning_gain(self) -> float:
         """The points that fine-tuning the recommended model should add to the frozen model's."""
         return round(self.best.expected_accuracy - self.frozen.accuracy, 2)
-
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each model, best first, with those over the limits last."""
-        import pandas as pd
-
-        return pd.DataFrame([model.model_dump() for model in (*self.models, *self.over_limits)]).set_index("name")
-
-    def _repr_html_(self) -> str:
-        def tagged(tag: str, texts: Iterable[str]) -> str:
-            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
-
-        header, rows = wording.table(self)
-        lines = [tagged("th", (name.lstrip(">") for name in header)), *(tagged("td", row) for row in rows)]
-        return (
-            tagged("h4", [wording.headline(self)])
-            + tagged("p", wording.summary(self))
-            + f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
-            + tagged("p", [wording.legend(self), *wording.cautions(self)])
-        )

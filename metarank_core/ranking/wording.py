@@ -6,7 +6,7 @@ from metarank_core.errors import listed
 
 if TYPE_CHECKING:
     from metarank_core.ranking.request import Limits
-    from metarank_core.ranking.result import Health, RankedModel, Recommendation, Verification
+    from metarank_core.ranking.result import Findings, Health, RankedModel, Verification
 
 OBJECTIVES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "macro_f1": "macro F1"}
 VIEWS = {"whole": "the whole of each picture", "crop": "the central square of each picture"}
@@ -14,7 +14,7 @@ VIEWS = {"whole": "the whole of each picture", "crop": "the central square of ea
 WORTHWHILE = 1.5
 
 
-def headline(result: Recommendation) -> str:
+def headline(result: Findings) -> str:
     if result.verification and result.verification.winner:
         how = " without fine-tuning" if result.verification.frozen else ", which won the fine-tuning"
         return f"Use {result.verification.winner}{how}"
@@ -23,7 +23,7 @@ def headline(result: Recommendation) -> str:
     return "The models tie" if result.tied else f"Use {result.best.name}"
 
 
-def summary(result: Recommendation) -> list[str]:
+def summary(result: Findings) -> list[str]:
     """What to expect, and what to do about it."""
     sentences: list[str | None] = [_expectation(result), _frozen(result)]
     if result.beats_guessing:
@@ -31,7 +31,7 @@ def summary(result: Recommendation) -> list[str]:
     return [sentence for sentence in sentences if sentence]
 
 
-def cautions(result: Recommendation) -> list[str]:
+def cautions(result: Findings) -> list[str]:
     """What is wrong with the data, or was with the run."""
     frozen, found = result.frozen, [*result.health.warnings]
     if frozen.held_out_differs:
@@ -51,7 +51,7 @@ def cautions(result: Recommendation) -> list[str]:
     ]
 
 
-def table(result: Recommendation) -> tuple[list[str], list[list[str]]]:
+def table(result: Findings) -> tuple[list[str], list[list[str]]]:
     """The header and a row for each model, those over the limits last. A heading that starts with > is numeric."""
     models = [*result.models, *result.over_limits]
     columns = 6 if any(model.latency_ms for model in models) else 5
@@ -83,7 +83,7 @@ def verification_table(verification: Verification) -> tuple[list[str], list[list
     return ["fine-tuned", f">test {OBJECTIVES[verification.objective]}", ">steps", "outcome"], rows
 
 
-def legend(result: Recommendation) -> str:
+def legend(result: Findings) -> str:
     models = [*result.models, *result.over_limits]
     parts = [
         f"After fine-tuning with the recipe '{result.recipe}'.",
@@ -116,7 +116,7 @@ def percent(value: float) -> str:
     return f"{value:.1f}%" if 98.5 < value < 100 or value < 1.5 else f"{value:.0f}%"
 
 
-def _expectation(result: Recommendation) -> str:
+def _expectation(result: Findings) -> str:
     best, guessing = result.best, f"Guessing scores {percent(result.baseline)}."
     if not (result.beats_guessing or best.measured):
         return f"{guessing} Nothing that the models see tells the classes apart, so fine-tuning is unlikely to help."
@@ -130,7 +130,7 @@ def _expectation(result: Recommendation) -> str:
     return f"Once fine-tuned, it should {claim} (probably {percent(best.low)} to {percent(best.high)}). {guessing}"
 
 
-def _frozen(result: Recommendation) -> str:
+def _frozen(result: Findings) -> str:
     frozen = result.frozen
     pictures = (
         "training pictures that it had not seen" if frozen.judged_on == "train" else f"{frozen.judged_on} pictures"
@@ -144,7 +144,7 @@ def _frozen(result: Recommendation) -> str:
     return f"{measured}. The figures build on that: fine-tuning {verdict}."
 
 
-def _trained(result: Recommendation) -> str | None:
+def _trained(result: Findings) -> str | None:
     if not (trained := result.trained):
         return None
     time = f"{trained.budget / 60:g} minutes" if trained.budget >= 120 else f"{trained.budget:g} seconds"
@@ -155,7 +155,7 @@ def _trained(result: Recommendation) -> str | None:
     )
 
 
-def _more_pictures(result: Recommendation) -> str | None:
+def _more_pictures(result: Findings) -> str | None:
     curve = sorted(result.frozen.learning_curve.items())
     if len(curve) < 2:
         return None
@@ -169,7 +169,7 @@ def _more_pictures(result: Recommendation) -> str | None:
     return "More labelled pictures of the same kind would add little."
 
 
-def _cost_of_limits(result: Recommendation) -> str | None:
+def _cost_of_limits(result: Findings) -> str | None:
     if not result.over_limits:
         return None
     limit, best = named_limits(result.limits), max(result.over_limits, key=lambda model: model.expected_accuracy)
@@ -178,6 +178,6 @@ def _cost_of_limits(result: Recommendation) -> str | None:
     return f"Your limit ({limit}) costs {result.given_up:.1f} points against {best.name}, which has {best.over_limit}."
 
 
-def _rivals(result: Recommendation) -> str | None:
+def _rivals(result: Findings) -> str | None:
     others = [name for name in result.shortlist if name != result.best.name]
     return f"{listed(others, 2)} could turn out as good." if others and not result.tied else None

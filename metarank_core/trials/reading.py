@@ -14,8 +14,9 @@ from PIL import Image
 
 from metarank_core.datasets import Dataset, Picture, Skipped
 from metarank_core.datasets.copies import CopyIndex
-from metarank_core.datasets.dataset import Entry, Listing, Source
+from metarank_core.datasets.dataset import Listing
 from metarank_core.datasets.decoding import IntensityScale, decode_fully
+from metarank_core.datasets.pictures import Entry, Source
 from metarank_core.datasets.reading import check_unreadable_share, load, reader_threads
 from metarank_core.datasets.sampling import sample_order
 from metarank_core.errors import InputError

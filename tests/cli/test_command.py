@@ -178,7 +178,12 @@ def test_ctrl_c_keeps_finished_work(run, shapes, tiny_zoo, store, tmp_path):
             lambda: sum(path.endswith(".json") for path in store.list("cache/scores")) == 2, "both models' scores"
         )
         process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.stderr.read()
+        try:
+            _, errors = process.communicate(timeout=20)
+        except subprocess.TimeoutExpired:  # a library that is being imported can swallow it, so a user presses again
+            process.send_signal(signal.SIGINT)
+            _, errors = process.communicate()
+        assert "Traceback" not in errors
     assert process.returncode == 130
     kept = store.list("cache/features")
     assert len(run(*arguments, "--json")["models"]) == 2

@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from metarank_core.datasets import Dataset, Picture
-from metarank_core.datasets.dataset import Listing, Source, class_sizes
+from metarank_core.datasets.dataset import Listing, class_sizes
 from metarank_core.datasets.packs import pack_key
+from metarank_core.datasets.pictures import Source
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 

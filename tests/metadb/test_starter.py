@@ -8,6 +8,7 @@ from metarank_core.metadb.selectors import Fitted, Known, Measured, load_fitted,
 from metarank_core.metrics.registry import builtin_metrics
 from metarank_core.recipe import Recipe, Training
 from metarank_core.selection.history_arrays import history_arrays
+from metarank_core.selection.planning.forecast import Forecaster
 from metarank_core.selection.selector import Selector
 from metarank_core.zoo.resolve import default_zoo
 
@@ -26,9 +27,9 @@ def test_the_starter_was_made_by_todays_metrics_models_and_recipe():
     starter = Knowledge.starter()
     metrics = tuple(map(MetricReference.to, builtin_metrics().values()))
     wanted = set()
-    for entry in starter.datasets.values():
+    for entry in map(starter.datasets.get, set(starter.tables["accuracies"]["dataset"])):
         training = Training.of("default", Recipe(), "accuracy", entry.sizes["train"])
-        work = Work(store="", outage_seconds=0, precision="auto", dataset=entry, metrics=metrics, training=training)
+        work = Work(store="", outage_seconds=0, precision="auto", dataset=entry, metrics=metrics, trainings=(training,))
         for model in (None, *default_zoo().values()):
             wanted.update(work.model_copy(update={"model": model}).paths.values())
     assert wanted <= set(starter.tables["results"]["result"])
@@ -48,6 +49,7 @@ def test_a_fitted_selector_is_stored_whole(store):
         "accuracy",
         22,
         Selector.fit(history_arrays(starter_history())),
+        Forecaster(np.ones(2), np.eye(2), {"model": (0.1, 0.2)}),
         {"key": Measured("", {}, {"default": {"model": Known(91.5, None)}})},
     )
     save_fitted(store, fitted)

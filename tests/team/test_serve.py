@@ -22,7 +22,7 @@ from metarank_core.metadb.register import register
 from metarank_core.metadb.selectors import selector_key
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store
-from metarank_core.ranking.result import Recommendation
+from metarank_core.ranking.recommendation import Recommendation
 from metarank_core.settings import load_settings
 from metarank_deployments.definitions import deploy as deploy_to_pool
 from metarank_flows.events import store_tag

@@ -19,13 +19,15 @@ from metarank_core.jobs.recommend import verify
 from metarank_core.jobs.refresh import worker
 from metarank_core.jobs.refresh.plan import plan_refresh
 from metarank_core.metadb.commits import gather
+from metarank_core.metadb.fit import fitted_selector
 from metarank_core.metadb.history import Knowledge
 from metarank_core.metadb.keys import CHECKPOINTS
 from metarank_core.metadb.register import register
 from metarank_core.metadb.snapshots import current_snapshot
-from metarank_core.metadb.store import StoreError
+from metarank_core.metadb.store import Store, StoreError
 from metarank_core.recipe import Recipe, Training
 from metarank_core.settings import load_settings
+from metarank_core.trials import records
 from metarank_core.trials.running import run_trial
 from metarank_core.zoo.resolve import resolve_models
 from tests.model.parts import trial_data
@@ -147,3 +149,24 @@ def test_images_are_flipped_only_where_their_mirror_images_are_of_the_same_class
     with open_dataset(tmp_path) as dataset:
         trial = run_trial(resolve_models("resnet18")[0].at_size(64), training, trial_data(dataset)).trial
     assert trial.recipe["flip"] == is_flipped
+
+
+def test_the_ranker_that_orders_a_dataset_has_not_learnt_its_test_results(shapes, tiny_zoo, tmp_path, monkeypatch):
+    def effects_if_the_test_says(accuracy):
+        def rigged(*trial):
+            record, test = records.tested_record(*trial)
+            return record.model_copy(update={"accuracy": accuracy[record.model.name]}), test
+
+        monkeypatch.setattr(verify, "tested_record", rigged)
+        folder = tmp_path / str(accuracy["resnet"])
+        store = Store(str(folder / "store"))
+        verified(shapes, tiny_zoo, store, folder / "m", 2, steps=1, learning_rates=[1e-4])
+        settings = load_settings(store=store.url, starter=False)
+        snapshot = current_snapshot(store)
+        (key,) = snapshot.catalogue.datasets
+        rankers = [fitted_selector(store, snapshot, settings, without).selector.fused for without in (None, key)]
+        return [ranker.effects.tolist() for ranker in rankers]
+
+    first, second = (effects_if_the_test_says({"resnet": each, "mobilenet": 50}) for each in (10, 90))
+    assert first[0] != second[0]
+    assert first[1] == second[1]

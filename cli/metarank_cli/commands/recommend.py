@@ -17,7 +17,7 @@ from metarank_core.ranking import wording
 
 if TYPE_CHECKING:
     from metarank_core.datasets import ReadOptions
-    from metarank_core.ranking.result import Recommendation
+    from metarank_core.ranking.recommendation import Recommendation
     from metarank_core.settings import Settings
 
 MAX_ROWS, MAX_CAUTIONS = 10, 6

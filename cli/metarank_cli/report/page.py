@@ -15,7 +15,7 @@ from metarank_core.datasets import Dataset, UnreadablePicture
 from metarank_core.datasets.sampling import Sampler
 from metarank_core.files import atomic_write
 from metarank_core.ranking import wording
-from metarank_core.ranking.result import Recommendation
+from metarank_core.ranking.recommendation import Recommendation
 from metarank_core.samples import SAMPLE_SIZES
 from metarank_core.version import __version__
 

@@ -31,7 +31,7 @@ from metarank_core.metadb.snapshots import (
     snapshot_numbers,
 )
 from metarank_core.metadb.store import Store
-from metarank_core.ranking.result import Recommendation
+from metarank_core.ranking.recommendation import Recommendation
 from metarank_core.settings import Settings
 from metarank_core.zoo.spec import ModelSpec
 

@@ -13,8 +13,8 @@ from metarank_core.metadb.snapshots import Snapshot, answering_snapshot
 from metarank_core.metadb.store import Store
 from metarank_core.progress import Progress, silent
 from metarank_core.ranking.answer import answer, checked_latencies
+from metarank_core.ranking.recommendation import Recommendation
 from metarank_core.ranking.request import Request
-from metarank_core.ranking.result import Recommendation
 from metarank_core.settings import Settings, load_settings
 from metarank_core.trials.clock import Clock
 from metarank_core.zoo.resolve import Models, default_zoo, resolve_models

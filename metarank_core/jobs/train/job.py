@@ -1,5 +1,6 @@
 """One run of `train`: read, search, test, and tell the history."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from metarank_core.jobs.train.candidates import Candidates
 from metarank_core.jobs.train.search import Search
 from metarank_core.metadb.commits import contribute
 from metarank_core.metadb.fit import fitted_selector
-from metarank_core.metadb.keys import planned_trial_path
+from metarank_core.metadb.keys import dataset_key, planned_trial_path
 from metarank_core.metadb.snapshots import answering_snapshot
 from metarank_core.metadb.store import Store, StoreError
 from metarank_core.model.folder import ONNX_FILE
@@ -65,19 +66,20 @@ class Job:
 
     def run(self, specs: Sequence[ModelSpec], larger: Sequence[ModelSpec]) -> TrainResult:
         """The `larger` models may be tried too, but never first."""
-        fitted = fitted_selector(self.store, answering_snapshot(self.store, None), self.settings)
+        snapshot = answering_snapshot(self.store, None)
         allowed = {spec.identity: spec for spec in specs if not self.limits.broken_by(spec)}
-        deployed_on = EXPORTED if self.onnx else self.settings.device
-        candidates = Candidates(allowed, fitted.selector.fused, self.limits, deployed_on, self.clock)
         rate = nominal_speed(working_device(self.settings.device))
         speeds = {spec.identity: Speed.nominal(spec, rate) for spec in (*specs, *larger)}
         with closing(reading.ShrunkCopies(self.dataset, side_for(specs))) as copies:
             pilot = reading.read_pilot(copies)
             self.progress("Starting", 1, 1)
-            # A cheaper network can make use of some more images than the top-ranked one can see.
-            seen = 2 * self.clock.left / speeds[candidates.in_order()[0].identity].at(QUICK_SIDE)
+            # There is no use in reading more images than a typical candidate can see.
+            seen = self.clock.left / statistics.median(speeds[model].at(QUICK_SIDE) for model in allowed)
             count = min(READING_SHARE * self.clock.left / pilot.seconds, seen)
             read = opened(copies, pilot, specs, count, self.progress)
+            fitted = fitted_selector(self.store, snapshot, self.settings, without=dataset_key(read.splits.keys))
+            deployed_on = EXPORTED if self.onnx else self.settings.device
+            candidates = Candidates(allowed, fitted.selector.fused, self.limits, deployed_on, self.clock)
             scorer = self._scorer(pilot)
             data = self._trial_data(read, copies, pilot, candidates, scorer)
             costs = Costs(speeds, pilot.decoding, len(data.pictures), data.least_images, len(read.splits.test))
