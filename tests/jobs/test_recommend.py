@@ -259,7 +259,7 @@ def test_of_hundreds_of_candidates_the_most_promising_few_are_run(shapes, store,
 def test_no_order_rests_on_a_test_split(shapes, tiny_zoo, store, monkeypatch):
     def order(*results):
         known = {spec.identity: result for spec, result in zip(resolve_models(tiny_zoo), results, strict=False)}
-        monkeypatch.setattr(ranked, "known_results", lambda *_: known)
+        monkeypatch.setattr(ranked, "known_results", lambda *_: (None, known))
         for path in store.list("cache/answers"):
             store.delete(path)
         return [model.name for model in recommend(shapes, tiny_zoo, store=store.url).models]

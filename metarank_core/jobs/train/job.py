@@ -95,7 +95,7 @@ class Job:
             notes += self._add_to_history(search, read)
             tested = self._tested(output, read)
             caveats = list(read.caveats)
-            if is_stated and len(search.finished) < 2:
+            if is_stated and not search.has_run_a_recipe:
                 caveats.append("The recipe was not run: that needs a longer budget, or enough images to validate on.")
             notes = [*read.splits.notes, *self.dataset.warnings, *candidates.notes, *notes]
             result = output.conclude(tested, self.clock.spent, caveats, notes)

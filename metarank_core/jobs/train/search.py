@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Search:
-    """With `is_stated`, one of the `recipes` is run whatever it is expected to add, and nothing after it."""
+    """With `is_stated`, the first model gets one of the `recipes`, whatever that should add, and no more."""
 
     output: Output
     candidates: Candidates
@@ -73,6 +73,10 @@ class Search:
             if self._is_ready(option) and self._run(option, self.recipes[option.recipe]) and self.is_stated:
                 break
 
+    @property
+    def has_run_a_recipe(self) -> bool:
+        return any(recipe in self.recipes for _, recipe, _ in self.finished)
+
     def blend(self, seconds: float) -> None:
         """The best fine-tuned and frozen models, if the limits allow both and those seconds are enough to test them."""
         finetuned = self._leaders.get("finetuned")
@@ -101,7 +105,7 @@ class Search:
         planner = Planner(self.forecaster, study, leading, len(data.splits.validation))
         if not self.is_stated:
             return planner.next_option(self._options, self.clock.left)
-        options = self._options(self.clock.left)
+        options = [each for each in self._options(self.clock.left) if each.setup.model == best.spec.identity]
         return options[int(planner.gains(options).argmax())] if options else None
 
     def _options(self, seconds: float) -> Sequence[Option]:
@@ -195,13 +199,15 @@ class Search:
         return Allowance(ends - head, ends)
 
     def _forget_beaten_features(self) -> None:
-        """Those at the quick size stay, for a fine-tuning's first head."""
+        """A few at the quick size stay, for a fine-tuning's first head."""
         leader = self._leaders["frozen"].spec
         extractions = self.output.data.extractions
-        for model, size in list(extractions):
+        for (model, size), extraction in list(extractions.items()):
             is_quick = size == self.candidates.specs[model].seeing("whole", QUICK_SIDE).preprocessing.size
-            if not is_quick and (model, size) != (leader.identity, leader.preprocessing.size):
-                del extractions[model, size], self.costs.extracted[model, size]
+            is_small = is_quick and extraction.count <= self.finished[0][2].pictures
+            if not is_small and (model, size) != (leader.identity, leader.preprocessing.size):
+                del extractions[model, size]
+                self.costs.extracted.pop((model, size), None)
 
     def _drop(self, spec: ModelSpec, reason: str) -> None:
         self._dropped.add(spec.identity)
