@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from metarank_core.metadb.history import starter_history
-from metarank_core.samples import IMPORTED
+from metarank_core.samples import IMPORTED, PROBE, QUICK_PROBE
 from metarank_core.selection.agreement import weighted_tau
 from metarank_core.selection.arrays import Prior
 from metarank_core.selection.backtest.folds import backtest, held_out_predictions, utilities
@@ -118,6 +118,19 @@ def report_suite() -> None:
     print(f"fused - static: {figure(*lead(modest, 'fused', 'static'))}")
 
 
+def report_shortcuts() -> None:
+    """What the default answer's two shortcuts cost: probing at 128 pixels, and skipping models."""
+    history = starter_history()
+    scores = history.scores
+    own = scores[scores["metric"] == PROBE].assign(metric=QUICK_PROBE)
+    at_own_size = replace(history, scores=pd.concat([scores[scores["metric"] != QUICK_PROBE], own]))
+    rows = {}
+    for size, each in {"128 pixels": history, "own size": at_own_size}.items():
+        methods = backtest(each).methods
+        rows[size] = {"skipping": figure(methods["fused"].tau), "all models": figure(methods["fused_all_pictures"].tau)}
+    show("Tau of the fused ranker, by its shortcuts", rows)
+
+
 def report_zoos(title: str, folder: Path, zoos: Iterable[str]) -> None:
     rows, estimates = {}, []
     for zoo in zoos:
@@ -166,6 +179,7 @@ def main() -> None:
     parser.add_argument("shared", type=Path, metavar="SHARED_PATH")
     shared = parser.parse_args().shared
     report_suite()
+    report_shortcuts()
     report_terms(shared / "published")
     report_zoos("Published zoos used in development", shared / "published", DEVELOPMENT_ZOOS)
     report_zoos("Published zoos not used in development", shared / "published", UNTOUCHED_ZOOS)

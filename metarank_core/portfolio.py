@@ -17,10 +17,12 @@ FIRST_RECIPE = "frozen-128"
 
 PORTFOLIO = {
     FIRST_RECIPE: _FROZEN.model_copy(update={"size": 128}),
+    "frozen-168": _FROZEN.model_copy(update={"size": 168}),
     "frozen-224": _FROZEN.model_copy(update={"size": 224}),
     "quick-128": _QUICK.model_copy(update={"size": 128, "training_size": 84}),
-    "quick-168": _QUICK.model_copy(update={"size": 168, "training_size": 112}),
-    "quick-224": _QUICK.model_copy(update={"size": 224, "training_size": 154, "flip": "auto"}),
+    # Pixels pay where the features are good already, and a high rate would harm those.
+    "quick-168": _QUICK.model_copy(update={"size": 168, "training_size": 112, "rate_factor": 1.5}),
+    "quick-224": _QUICK.model_copy(update={"size": 224, "training_size": 154, "rate_factor": 1.5, "flip": "auto"}),
     "long-224": _LONG.model_copy(update={"size": 224}),
     # Small details may lie anywhere, so these crop little.
     "frozen-384": _FROZEN.model_copy(update={"size": 384}),

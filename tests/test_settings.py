@@ -1,6 +1,7 @@
 import pytest
 
 from metarank_core import InputError
+from metarank_core.portfolio import PORTFOLIO
 from metarank_core.settings import Settings, load_settings
 
 
@@ -49,4 +50,4 @@ def test_every_setting_is_described():
 
 def test_a_team_that_refreshes_the_portfolio_still_gets_rankings_for_the_default_recipe():
     settings = load_settings(recipe="portfolio")
-    assert (len(settings.trainings(100)), settings.training(100).label) == (8, "default")
+    assert (len(settings.trainings(100)), settings.training(100).label) == (len(PORTFOLIO), "default")

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from metarank_core.datasets.splitting import TEST_SHARE, VALIDATION_SHARE
 from metarank_core.features.device import nominal_speed, working_device
 from metarank_core.metadb.selectors import Fitted
 from metarank_core.metrics.frozen import Measurement
+from metarank_core.metrics.objectives import interval
 from metarank_core.portfolio import FIRST_RECIPE, PORTFOLIO
 from metarank_core.ranking.choices import recipes_for
 from metarank_core.ranking.result import TrainedForecast
 from metarank_core.ranking.scoring import Scorer
 from metarank_core.selection.fused.forecast import RANGE_SCALES, SLOPES
 from metarank_core.selection.planning.costs import Costs, Speed, ways_of
-from metarank_core.selection.planning.forecast import Result, Setup, Study, Traits, percent, sampling_variance
+from metarank_core.selection.planning.forecast import Result, Setup, Study, Traits, percent
 from metarank_core.selection.planning.planner import Planner
 from metarank_core.selection.planning.scores import facts_of, model_scores
 from metarank_core.settings import Settings
@@ -65,7 +68,7 @@ def trained_forecast(
 
     # Fewer classes are an easier task.
     skill = means[0] + gains.max() - SLOPES["classes unseen"].mean * math.log(summary.class_share)
-    variance = covariance[1, 1] + sampling_variance(skill, costs.test_images)
+    variance = covariance[1, 1]
     if measurement.held_out:
         figure = measurement.held_out[settings.objective]
         held_out = Result(measured.setup, figure.value, measurement.held_out_pictures, figure.guess)
@@ -73,9 +76,17 @@ def trained_forecast(
         skill += (1 - RECOVERED_SHARE * (gap < 0)) * gap
         variance += (RECOVERED_SHARE * gap) ** 2
     half = RANGE_SCALES * math.sqrt(variance)
-    expected, low, high = (round(percent(each, summary.baseline), 2) for each in (skill, skill - half, skill + half))
+    expected, low, high = (percent(each, summary.baseline) for each in (skill, skill - half, skill + half))
+    if not measurement.beats_guessing:
+        expected = low = summary.baseline
+    # The test images add their own sampling error.
+    least, most = interval("accuracy", expected, np.zeros(max(costs.test_images, 1), dtype=np.intp))
+    low = max(expected - math.hypot(expected - low, expected - least), 0)
+    high = min(expected + math.hypot(high - expected, most - expected), 100)
     model = next(spec.name for spec in specs if spec.identity == chosen.model)
-    return TrainedForecast(budget=budget, expected=expected, low=low, high=high, model=model)
+    return TrainedForecast(
+        budget=budget, expected=round(expected, 2), low=round(low, 2), high=round(high, 2), model=model
+    )
 
 
 def _nominal_costs(specs: Sequence[ModelSpec], scorer: Scorer, settings: Settings) -> Costs:

@@ -195,3 +195,14 @@ def test_more_time_finds_small_marks_at_least_as_well(tmp_path):
     planned = train(tmp_path / "data", output=tmp_path / "planned", budget=30, **options)
     assert "finetuned" in [trial.kind for trial in planned.trials]
     assert planned.accuracy >= frozen.low
+
+
+@pytest.mark.slow
+def test_the_forecast_for_noise_is_the_baseline_and_a_longer_budget_promises_no_less(tmp_path, shapes, tiny_zoo):
+    for number in range(120):
+        (tmp_path / str(number % 2)).mkdir(exist_ok=True)
+        scene(number, 48).save(tmp_path / f"{number % 2}/{number}.png")
+    trained = recommend(tmp_path, tiny_zoo).trained
+    assert (trained.budget, trained.expected) == (300, 50) and trained.low < 40 and trained.high > 60
+    none, short, long = (recommend(shapes, tiny_zoo, budget=budget).trained for budget in (1, 15, 3600))
+    assert none is None and short.expected <= long.expected

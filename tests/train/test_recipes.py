@@ -25,6 +25,7 @@ from metarank_core.metadb.keys import CHECKPOINTS
 from metarank_core.metadb.register import register
 from metarank_core.metadb.snapshots import current_snapshot
 from metarank_core.metadb.store import Store, StoreError
+from metarank_core.portfolio import PORTFOLIO
 from metarank_core.recipe import Recipe, Training
 from metarank_core.settings import load_settings
 from metarank_core.trials import records
@@ -108,7 +109,7 @@ def test_a_refresh_measures_the_portfolio_once(shapes, tiny_zoo, store):
     assert list(work.paths) == [training.label for training in work.trainings]
     assert worker.Worker().do(work).failure is None
     rows = Knowledge.of(store, gather(store), starter=False).trials()
-    assert len(rows) == 8 and (rows["test_images"] == 18).all() and (rows["test"] > 50).all()
+    assert len(rows) == len(PORTFOLIO) and (rows["test_images"] == 18).all() and (rows["test"] > 50).all()
     assert sorted(set(rows["samples"])) == [0, 16, 64]
     assert work.title not in [each.title for each in plan_refresh(store, settings).work]
 

@@ -34,11 +34,11 @@ SLOPES = {
     "fine detail": Slope(0.1, 0.15, 0.3),
     "enlargement": Slope(0.15, 0.15, 0.2),
     "linear head": Slope(-0.1, 0.1, 0.1),
-    "training": Slope(0.5, 0.2, 0.4),
+    "training": Slope(0.4, 0.2, 0.4),
     "training on smaller images": Slope(-0.15, 0.15, 0.15),
     "training, by the ranker's score": Slope(0.05, 0.1, 0.1),
     "training, by the frozen skill": Slope(-0.1, 0.1, 0),
-    "training, by the domain shift": Slope(0.7, 0.5, 0),
+    "training, by the domain shift": Slope(1.0, 1.0, 0),
 }
 # The deviations of what a model adds, as it comes and through training: on every dataset, and on one alone.
 MODEL_EFFECT = 0.15
@@ -47,6 +47,8 @@ MODEL_EFFECT_ON_A_DATASET = 0.2
 NOISE = 0.1
 # Each doubling of the samples seen adds about as much as the one before, from this many on.
 FIRST_SAMPLES = 100
+# The share of skill that the earlier depths add on images that are far from those of the pretraining.
+LARGE_SHIFT = 0.2
 # The epochs after which more of the same images add little.
 SATURATING_EPOCHS = 30
 
@@ -98,13 +100,13 @@ class Traits(NamedTuple):
     # The shorter side of a typical image.
     side: float
     skill: float
-    # What the earlier depths add to the last layer's skill. They know what features for other images have lost.
+    # From 0 to 1: what the earlier depths add to the last layer, whose features were made for other images.
     domain_shift: float
 
     @classmethod
     def of(cls, side: float, first: Result, last_layer: float | None) -> Self:
-        shift = 0 if last_layer is None else first.skill - first._replace(value=last_layer).skill
-        return cls(side, first.skill, min(max(shift, 0), 1))
+        added = 0 if last_layer is None else (first.value - last_layer) / max(100 - first.baseline, 1e-9)
+        return cls(side, first.skill, min(max(added / LARGE_SHIFT, 0), 1))
 
 
 class Study(NamedTuple):
