@@ -8,7 +8,14 @@ PORTFOLIO_NAME = "portfolio"
 _FROZEN = Recipe(steps=0, head="fitted")
 # For little time: small batches at a high rate, on smaller images, with the first stages frozen.
 _QUICK = Recipe(
-    head="fitted", epochs=10, batch_size=8, rate_factor=2.5, head_rate=1e-3, least_crop=0.6, frozen_share=0.25
+    head="fitted",
+    epochs=10,
+    batch_size=8,
+    batch_norm_batch_size=32,
+    rate_factor=2.5,
+    head_rate=1e-3,
+    least_crop=0.6,
+    frozen_share=0.25,
 )
 _LONG = Recipe(head="fitted", epochs=30, rate_factor=1, head_rate=1e-3, least_crop=0.4, flip="auto")
 

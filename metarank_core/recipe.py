@@ -26,6 +26,8 @@ class Recipe(BaseModel):
     steps: int | None = Field(default=None, ge=0)
     epochs: PositiveFloat = 4
     batch_size: int = Field(default=32, ge=2)
+    # In its place for a network with batch norm, whose statistics small batches ruin.
+    batch_norm_batch_size: int | None = Field(default=None, ge=2)
     # By default the model's own: each of them, or one that is `rate_factor` times the highest.
     learning_rates: tuple[PositiveFloat, ...] = ()
     rate_factor: PositiveFloat | None = None

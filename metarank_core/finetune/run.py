@@ -16,7 +16,7 @@ from metarank_core.finetune.plan import Plan, draw_plan
 from metarank_core.finetune.trainer import Trainer, head_width, seeded
 from metarank_core.recipe import MAX_STEPS, Recipe, Training
 from metarank_core.settings import Precision
-from metarank_core.zoo.catalogue import kin_learning_rates
+from metarank_core.zoo.catalogue import kin_learning_rates, recipe_for
 from metarank_core.zoo.spec import ModelSpec
 
 # A GPU is waited for now and then, to keep the clock true.
@@ -60,7 +60,8 @@ class Run:
         precision: Precision,
         cache: TrainerCache | None = None,
     ) -> Self:
-        recipe = training.recipe
+        recipe = recipe_for(spec, training.recipe)
+        training = training.model_copy(update={"recipe": recipe})
         classes = len(data.splits.classes)
         used = as_used(spec, recipe, data.view)
         trained = as_trained(used, recipe)

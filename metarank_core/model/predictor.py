@@ -63,11 +63,13 @@ class Predictor:
             self.spec = saved_network(self.folder, self.record, module)
             self.classifier = None if record.kind == "finetuned" else saved_classifier(self.folder, record)
             running = (settings.precision, settings.device)
-            self._extractor = Extractor(self.spec, *running, int8=record.int8, depths=record.kind == "frozen")
-            self._extractor.load()
-            if record.blend:
-                self._frozen = Extractor(saved_frozen_network(self.folder, record), *running, int8=record.blend.int8)
+            self._frozen = None
+            if record.blend and (frozen := record.blend.frozen):
+                self._frozen = Extractor(saved_frozen_network(self.folder, record, frozen), *running, int8=frozen.int8)
                 self._frozen.load()
+            needs_depths = bool(self.classifier and not self._frozen)
+            self._extractor = Extractor(self.spec, *running, int8=record.int8, depths=needs_depths)
+            self._extractor.load()
         except InputError:
             raise
         except (OSError, KeyError, ValueError, FloatingPointError, SafetensorError) as error:
@@ -133,10 +135,11 @@ class Predictor:
             raise InputError(f"The model in {self.folder} is damaged: its outputs do not match its classes.")
         if not self.classifier:
             return Logits(linear, linear)
-        blend = self.record.blend
-        features = self._frozen(images) if blend else outputs
-        frozen = self.classifier.logits(views_of(features.features, features.depths))
-        return Logits(blend.finetuned_weight * linear + blend.frozen_weight * frozen if blend else frozen, linear)
+        features = self._frozen(images) if self._frozen else outputs
+        logits = self.classifier.logits(views_of(features.features, features.depths))
+        if blend := self.record.blend:
+            logits = blend.network_weight * linear + blend.classifier_weight * logits
+        return Logits(logits, linear)
 
     def _run(self, inputs: Iterable[Input], deadline: float = math.inf) -> Generator[Logits | Skipped]:
         """A result for each input, in order, until the deadline."""

@@ -8,16 +8,21 @@ from metarank_core.trial import Kind
 from metarank_core.zoo.spec import Preprocessing
 
 
-class Blend(Part):
-    """The frozen network of a blend. The model's logits are a weighted sum of the fine-tuned and the frozen ones."""
-
+class FrozenNetwork(Part):
     model: str
     source: str
     licence: str
     preprocessing: Preprocessing
     int8: bool
-    finetuned_weight: float
-    frozen_weight: float
+
+
+class Blend(Part):
+    """The model's logits are a weighted sum of a fine-tuned network's and a classifier's."""
+
+    network_weight: float
+    classifier_weight: float
+    # Whose features the classifier takes. Without one, it takes the depths of the fine-tuned network.
+    frozen: FrozenNetwork | None
 
 
 class ModelRecord(Part):

@@ -11,7 +11,7 @@ from torch import nn
 from metarank_core.errors import InputError, cause_of
 from metarank_core.metrics.classifier import Classifier
 from metarank_core.model.folder import CLASSIFIER_FILE, CONFIG_FILE, FROZEN_PREFIX, WEIGHTS_FILE, checked
-from metarank_core.model.record import ModelRecord
+from metarank_core.model.record import FrozenNetwork, ModelRecord
 from metarank_core.zoo.checkpoints import read_checkpoint
 from metarank_core.zoo.loading import load_backbone
 from metarank_core.zoo.modules import PlainNetwork, from_module
@@ -49,10 +49,9 @@ def saved_network(folder: Path, record: ModelRecord, module: nn.Module | None, p
     )
 
 
-def saved_frozen_network(folder: Path, record: ModelRecord) -> ModelSpec:
+def saved_frozen_network(folder: Path, record: ModelRecord, frozen: FrozenNetwork) -> ModelSpec:
     """Of a blend."""
-    assert record.blend
-    own = record.model_copy(update={"model": record.blend.model, "preprocessing": record.blend.preprocessing})
+    own = record.model_copy(update={"model": frozen.model, "preprocessing": frozen.preprocessing})
     return saved_network(folder, own, None, FROZEN_PREFIX)
 
 

@@ -12,7 +12,7 @@ from metarank_core.metrics.arrays import Floats, Indices
 from metarank_core.model.record import Blend
 from metarank_core.recipe import Objective
 from metarank_core.trial import Trial
-from metarank_core.trials.frozen import FrozenModel
+from metarank_core.trials.frozen import FrozenModel, Rows
 from metarank_core.zoo.spec import ModelSpec
 
 
@@ -32,7 +32,9 @@ class Candidate:
     logits: Floats | None = None
     int8: bool = False
     frozen: FrozenModel | None = None
-    # For a blend: its record, and its frozen network.
+    # For a fine-tuned model with a fitted head: its features.
+    rows: Rows | None = None
+    # For a blend: its record, and any frozen network.
     blend: Blend | None = None
     partner: ModelSpec | None = None
     # For a recipe with a zeroed head: the evaluation at each learning rate, best first.

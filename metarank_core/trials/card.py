@@ -66,10 +66,13 @@ def _in_library(record: ModelRecord, result: TrainResult) -> str:
 def _blend(record: ModelRecord) -> list[str]:
     if not (blend := record.blend):
         return []
+    features = "its earlier depths"
+    if frozen := blend.frozen:
+        size = frozen.preprocessing.size
+        features = f"frozen {_plain(frozen.source)} at {size} pixels, whose licence is {_plain(frozen.licence)}"
     return [
-        f"Its logits are {blend.finetuned_weight:.2f} times the fine-tuned network's, plus {blend.frozen_weight:.2f} "
-        f"times those of a classifier on frozen {_plain(blend.source)} at {blend.preprocessing.size} pixels, whose "
-        f"licence is {_plain(blend.licence)}."
+        f"Its logits are {blend.network_weight:.2f} times the fine-tuned network's, plus {blend.classifier_weight:.2f} "
+        f"times those of a classifier on {features}."
     ]
 
 

@@ -92,9 +92,7 @@ class TrialData(TrainingData):
         return min(max(MIN_IMAGES, FIRST_OF_A_CLASS * len(self.sizes)), len(self.pictures))
 
     def extractor(self, spec: ModelSpec, trained: Backbone | None = None) -> Extractor:
-        """Only a frozen model has a use for the earlier depths."""
-        options = (self.precision, str(self.device))
-        return Extractor(spec, *options, int8=self.int8, depths=trained is None, backbone=trained)
+        return Extractor(spec, self.precision, str(self.device), int8=self.int8, backbone=trained)
 
     def extraction(
         self, extractor: Extractor, pictures: Sequence[Picture], stored: Mapping[Picture, Outputs] | None = None

@@ -224,6 +224,7 @@ def _refitted(run: Run, data: TrialData, allowance: Allowance) -> Candidate:
         save=lambda folder, classes: backbone.save(folder, classes, spec.preprocessing),
         test=lambda: _tested(extractor, lambda each: head.logits(each.features) if head else each.logits, data),
         logits=logits,
+        rows=rows,
         int8=extractor.load().int8,
     )
 

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from metarank_core.recipe import Recipe
 from metarank_core.zoo import hub
 from metarank_core.zoo.spec import ModelSpec, Preprocessing, pretraining_of
 
@@ -138,11 +139,11 @@ def kin_learning_rates(spec: ModelSpec) -> tuple[float, ...]:
     """
     if spec.learning_rates:
         return spec.learning_rates
-    batch_norm, parameters = _has_batch_norm(spec), spec.parameters or 25_000_000
+    batch_norm, parameters = has_batch_norm(spec), spec.parameters or 25_000_000
 
     def distance(kin: ModelSpec) -> tuple[bool, bool, bool, float]:
         return (
-            _has_batch_norm(kin) != batch_norm,
+            has_batch_norm(kin) != batch_norm,
             _without_labels(kin) != _without_labels(spec),
             kin.family != spec.family,
             abs(math.log((kin.parameters or 1) / parameters)),
@@ -153,11 +154,23 @@ def kin_learning_rates(spec: ModelSpec) -> tuple[float, ...]:
     return tuple(float(f"{rate * scale:.2g}") for rate in kin.learning_rates)
 
 
+def recipe_for(spec: ModelSpec, recipe: Recipe) -> Recipe:
+    """With the batch size that it gives this model."""
+    size = recipe.batch_norm_batch_size
+    return recipe.model_copy(update={"batch_size": size}) if size and has_batch_norm(spec) else recipe
+
+
+def is_listed_with_batch_norm(identity: str) -> bool:
+    """For a model that is known only by its name in a history."""
+    name = identity if identity in rows() else default_tags().get(identity.partition("@")[0])
+    return bool(name and rows()[name]["batch_norm"])
+
+
 def _row_of_architecture(spec: ModelSpec) -> dict[str, str] | None:
     return rows().get(spec.source) or rows().get(default_tags().get(spec.architecture, ""))
 
 
-def _has_batch_norm(spec: ModelSpec) -> bool:
+def has_batch_norm(spec: ModelSpec) -> bool:
     if spec.module is not None:
         return any("BatchNorm" in type(layer).__name__ for layer in spec.module.modules())
     if row := _row_of_architecture(spec):

@@ -37,7 +37,7 @@ def save_model(spec, kind, data, output, pictures=()):
         if kind == "blend":
             (first, ours), (second, theirs) = _finetuned(spec, data, images), _frozen(spec, data, images)
             candidate = blended(first, second, data)
-            logits = images and candidate.blend.finetuned_weight * ours + candidate.blend.frozen_weight * theirs
+            logits = images and candidate.blend.network_weight * ours + candidate.blend.classifier_weight * theirs
         else:
             candidate, logits = (_frozen if kind == "frozen" else _finetuned)(spec, data, images)
         Output(data, output, copies).keep(candidate)

@@ -84,6 +84,12 @@ def test_a_weak_model_is_not_tried_where_it_could_win_only_by_luck():
     assert replace(planner, validation_images=5).gains([weak])[0] < 0
 
 
+def test_a_network_with_batch_norm_is_not_fine_tuned_for_a_few_steps():
+    planner, _ = planned(600, others=[Result(frozen(MOBILE, 128), 75, 500, 10)])
+    few, many = (Option(Setup(MOBILE, 128, 128, 500, 500, samples), "any", 1) for samples in (300, 20_000))
+    assert planner.gains([few])[0] < 0 < planner.gains([many])[0]
+
+
 def test_the_history_teaches_what_training_adds():
     random = np.random.default_rng(0)
     tuned = Setup(SMALL, 126, 126, 500, 500, 3000)

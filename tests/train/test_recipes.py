@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -29,9 +30,12 @@ from metarank_core.portfolio import PORTFOLIO
 from metarank_core.recipe import Recipe, Training
 from metarank_core.settings import load_settings
 from metarank_core.trials import records
+from metarank_core.trials.blending import blended_with_depths
+from metarank_core.trials.output import Output
+from metarank_core.trials.reading import ShrunkCopies
 from metarank_core.trials.running import run_trial
 from metarank_core.zoo.resolve import resolve_models
-from tests.model.parts import trial_data
+from tests.model.parts import SIDE, trial_data
 
 pytestmark = pytest.mark.slow
 
@@ -110,7 +114,7 @@ def test_a_refresh_measures_the_portfolio_once(shapes, tiny_zoo, store):
     assert worker.Worker().do(work).failure is None
     rows = Knowledge.of(store, gather(store), starter=False).trials()
     assert len(rows) == len(PORTFOLIO) and (rows["test_images"] == 18).all() and (rows["test"] > 50).all()
-    assert sorted(set(rows["samples"])) == [0, 16, 64]
+    assert sorted(set(rows["samples"])) == [0, 64]
     assert work.title not in [each.title for each in plan_refresh(store, settings).work]
 
 
@@ -171,3 +175,24 @@ def test_the_ranker_that_orders_a_dataset_has_not_learnt_its_test_results(shapes
     first, second = (effects_if_the_test_says({"resnet": each, "mobilenet": 50}) for each in (10, 90))
     assert first[0] != second[0]
     assert first[1] == second[1]
+
+
+def test_a_blend_with_the_networks_own_depths_is_saved_as_it_was_evaluated(shapes, tiny_zoo, tmp_path):
+    training = Training.of("own", Recipe(steps=2, head="fitted", rate_factor=1), "accuracy", 36)
+    with open_dataset(shapes) as dataset, closing(ShrunkCopies(dataset, SIDE)) as copies:
+        data = trial_data(dataset)
+        finetuned = run_trial(resolve_models(tiny_zoo)[1], training, data)
+        blend = blended_with_depths(finetuned, (0, 3), data)
+        Output(data, tmp_path, copies).keep(blend)
+        images = [dataset.decode(picture, SIDE) for picture in data.pictures]
+    head = finetuned.rows.head()
+    classifier = finetuned.rows.fit((0, 3))[0]
+    model = load(tmp_path, precision="float32")
+    own = model._logits(images).linear_head
+    expected = blend.blend.network_weight * own + blend.blend.classifier_weight * classifier.logits(
+        finetuned.rows.views
+    )
+    np.testing.assert_allclose(model.logits(images), expected, atol=0.01)
+    assert own.argmax(1).tolist() == head.logits(finetuned.rows.views[0]).argmax(1).tolist()
+    assert (model.record.kind, list(tmp_path.glob("frozen-*"))) == ("blend", [])
+    assert blended_with_depths(finetuned, (0,), data) is None

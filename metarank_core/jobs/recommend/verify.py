@@ -134,7 +134,7 @@ class Verifier:
         except ModelFailure as error:
             return _without_result(spec, "failed", str(error))
         self._has_run = True
-        steps = candidate.trial.samples // training.recipe.batch_size
+        steps = candidate.trial.recipe.get("steps", 0)
         accuracy = None if test.diverged else test.value(training.objective)
         run = VerifiedModel(name=spec.name, status="complete", steps=steps, accuracy=accuracy, reason="")
         if steps < training.steps:

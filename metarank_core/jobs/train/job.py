@@ -164,9 +164,9 @@ class Job:
         loading = search.costs.speeds[search.output.best.spec.identity].loading
         clock.budget -= min(EXPORT_LOADS * loading, clock.left / 2) * self.onnx
         search.improve()
-        # An export takes one input, which two networks cannot share.
+        # An export, and a stated recipe's model, are one plain network.
         if not (self.onnx or search.is_stated):
-            search.blend(clock.left + OVERTIME * clock.budget)
+            search.blend(OVERTIME * clock.budget)
         best = search.output.best.spec
         unused = clock.left - search.costs.testing(best.identity, best.preprocessing.size)
         if search.is_stated or unused < PROBING_SHARE * clock.budget:

@@ -15,7 +15,7 @@ from metarank_core.selection.planning.costs import LOADS, Costs, Way, ways_of
 from metarank_core.selection.planning.forecast import Forecaster, Result, Study, Traits
 from metarank_core.selection.planning.planner import Option, Planner
 from metarank_core.trial import Trial
-from metarank_core.trials.blending import blended
+from metarank_core.trials.blending import blended, blended_with_depths
 from metarank_core.trials.candidate import Candidate
 from metarank_core.trials.clock import Clock
 from metarank_core.trials.data import MIN_IMAGES
@@ -77,22 +77,37 @@ class Search:
     def has_run_a_recipe(self) -> bool:
         return any(recipe in self.recipes for _, recipe, _ in self.finished)
 
-    def blend(self, seconds: float) -> None:
-        """The best fine-tuned and frozen models, if the limits allow both and those seconds are enough to test them."""
-        finetuned = self._leaders.get("finetuned")
+    def blend(self, overtime: float) -> None:
+        """Offer the best fine-tuned model with its own depths, and with the best frozen model."""
+        if not (finetuned := self._leaders.get("finetuned")):
+            return
+        data = self.output.data
         frozen = self._leaders["frozen"]
-        # A folder holds no code, and `load` takes only one module.
-        if not finetuned or finetuned.spec.module or frozen.spec.module:
-            return
-        specs = (finetuned.spec, frozen.spec)
-        testing = sum(self.costs.testing(spec.identity, spec.preprocessing.size) for spec in specs)
-        if testing > seconds or self.candidates.broken_limit(*specs):
-            return
-        if blend := blended(finetuned, frozen, self.output.data):
+        blends = [blended_with_depths(finetuned, self._frozen_views(finetuned.spec), data)]
+        if self._can_run_both(finetuned.spec, frozen.spec, self.clock.left + overtime):
+            blends.append(blended(finetuned, frozen, data))
+        for blend in filter(None, blends):
             try:
                 self.output.offer(blend)
             except ModelFailure as error:
-                self.candidates.notes.append(f"The blend could not be saved: {error}")
+                self.candidates.notes.append(f"A blend could not be saved: {error}")
+
+    def _can_run_both(self, first: ModelSpec, second: ModelSpec, seconds: float) -> bool:
+        # A folder holds no code, and `load` takes only one module.
+        if first.module or second.module:
+            return False
+        testing = sum(self.costs.testing(spec.identity, spec.preprocessing.size) for spec in (first, second))
+        return testing < seconds and not self.candidates.broken_limit(first, second)
+
+    def _frozen_views(self, spec: ModelSpec) -> Sequence[int]:
+        """Those that the model's classifier chose, or would choose, without fine-tuning."""
+        for own, _, trial in reversed(self.finished):
+            if own.identity == spec.identity and trial.kind == "frozen":
+                return trial.recipe["views"]
+        data = self.output.data
+        extraction = data.frozen_extraction(spec.seeing(data.view, QUICK_SIDE))
+        extraction.extend(0, least=data.least_images)
+        return data.rows(extraction).fit()[0].views
 
     def _next_option(self) -> Option | None:
         data = self.output.data

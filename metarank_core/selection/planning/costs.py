@@ -11,7 +11,7 @@ from metarank_core.recipe import Recipe
 from metarank_core.samples import FIRST_SAMPLE, QUICK_SIDE
 from metarank_core.selection.planning.forecast import Setup
 from metarank_core.selection.planning.planner import PROBING_SHARE, Option
-from metarank_core.zoo.catalogue import gmacs, kin_learning_rates
+from metarank_core.zoo.catalogue import gmacs, kin_learning_rates, recipe_for
 from metarank_core.zoo.spec import LARGEST_DEFAULT_SIZE, ModelSpec
 
 # Attention grows a little faster than the pixels do.
@@ -64,7 +64,7 @@ class Way(NamedTuple):
     @classmethod
     def of(cls, spec: ModelSpec, name: str, recipe: Recipe, images: int) -> Self:
         size = spec.nearest_size(recipe.size or spec.preprocessing.size)
-        samples = recipe.steps_for(images) * recipe.batch_size
+        samples = recipe.steps_for(images) * recipe_for(spec, recipe).batch_size
         if not samples:
             return cls(spec.identity, name, size, 0, 0, 0)
         runs = len(recipe.learning_rates) or (1 if recipe.rate_factor else len(kin_learning_rates(spec)))

@@ -14,6 +14,7 @@ import numpy as np
 from metarank_core.samples import QUICK_SIDE
 from metarank_core.selection.arrays import SKILL_MARGIN, Flags, Floats, inverse_logit, logit
 from metarank_core.trial import Trial
+from metarank_core.zoo.catalogue import is_listed_with_batch_norm
 from metarank_core.zoo.spec import LARGEST_DEFAULT_SIZE
 
 
@@ -34,6 +35,7 @@ SLOPES = {
     "fine detail": Slope(0.1, 0.15, 0.3),
     "enlargement": Slope(0.15, 0.15, 0.2),
     "linear head": Slope(-0.1, 0.1, 0.1),
+    "unsettled batch norm": Slope(-1.0, 0.3, 0.2),
     "training": Slope(0.4, 0.2, 0.4),
     "training on smaller images": Slope(-0.15, 0.15, 0.15),
     "training, by the ranker's score": Slope(0.05, 0.1, 0.1),
@@ -49,6 +51,8 @@ NOISE = 0.1
 FIRST_SAMPLES = 100
 # The share of skill that the earlier depths add on images that are far from those of the pretraining.
 LARGE_SHIFT = 0.2
+# A network with batch norm first gets worse, and recovers over about this many samples.
+SETTLING_SAMPLES = 2500
 # The epochs after which more of the same images add little.
 SATURATING_EPOCHS = 30
 
@@ -181,6 +185,7 @@ def _inputs(setups: Sequence[Setup], study: Study) -> Floats:
     size, training_size, head_images, images, samples = np.array([setup[1:] for setup in setups], dtype=float).T
     score = np.array([study.scores[setup.model] for setup in setups])
     training = _training(setups)
+    has_batch_norm = np.array([is_listed_with_batch_norm(setup.model) for setup in setups])
     usual_size = np.minimum(size, LARGEST_DEFAULT_SIZE)
     detailed_size = np.minimum(size, max(traits.side, QUICK_SIDE))
     usual_detail = np.minimum(detailed_size, usual_size)
@@ -192,6 +197,7 @@ def _inputs(setups: Sequence[Setup], study: Study) -> Floats:
         "fine detail": np.log2(detailed_size / usual_detail),
         "enlargement": np.log2(usual_size / usual_detail),
         "linear head": samples > 0,
+        "unsettled batch norm": has_batch_norm * (samples > 0) * np.exp(-samples / SETTLING_SAMPLES),
         "training": training,
         "training on smaller images": training * np.log2(detailed_size / np.clip(training_size, 1, detailed_size)),
         "training, by the ranker's score": training * score,
