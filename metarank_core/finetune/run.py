@@ -1,6 +1,7 @@
 """The fine-tuning of one model by a recipe, at each of its learning rates."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -21,7 +22,7 @@ from metarank_core.zoo.spec import ModelSpec
 
 # A GPU is waited for now and then, to keep the clock true.
 STEPS_BETWEEN_WAITS = 16
-# `rate_factor` raises no learning rate above this. Networks with batch norm take high ones already.
+# `rate_factor` raises no learning rate above this. A model with higher ones gets the middle of its own.
 MAX_RAISED_RATE = 1e-4
 
 
@@ -29,6 +30,8 @@ def learning_rates(spec: ModelSpec, recipe: Recipe) -> list[float]:
     own = kin_learning_rates(spec)
     if recipe.learning_rates or not recipe.rate_factor:
         return list(dict.fromkeys(recipe.learning_rates or own))
+    if min(own) > MAX_RAISED_RATE:
+        return [statistics.geometric_mean(own)]
     return [min(recipe.rate_factor * max(own), max(*own, MAX_RAISED_RATE))]
 
 

@@ -72,6 +72,13 @@ class TrialData(TrainingData):
         return np.array([picture in validation for picture in self.pictures])
 
     @cached_property
+    def is_evidence(self) -> Array:
+        """Whether a frozen model is evaluated on each. Training images can be far easier than a user's own split."""
+        if self.splits.validation and {"validation", "test"} <= self.dataset.splits.keys():
+            return self.is_validation
+        return np.array([picture not in self.learnt for picture in self.pictures])
+
+    @cached_property
     def sizes(self) -> Floats:
         """Of the classes."""
         return np.bincount(self.labels).astype(float)
@@ -113,6 +120,8 @@ class TrialData(TrainingData):
     def rows(self, extraction: Extraction) -> Rows:
         pictures = extraction.pictures[: extraction.count]
         outputs = extraction.outputs
-        groups = np.array([self.splits.groups[picture] for picture in pictures])
+        # As one group, the validation images are evaluated by a fit that has none of them, as a fine-tuned head's is.
+        validation = set(self.splits.validation)
+        groups = np.array([-1 if picture in validation else self.splits.groups[picture] for picture in pictures])
         labels = labels_of(pictures, self.splits.classes)
         return Rows(views_of(outputs.features, outputs.depths), labels, groups, self.sizes, self.objective)

@@ -97,8 +97,8 @@ def _frozen(spec: ModelSpec, data: TrialData, allowance: Allowance) -> Candidate
     extraction.extend(allowance.images or len(data.pictures), allowance.ends, data.least_images)
     model = FrozenModel.fit(spec, data.rows(extraction))
     rows = model.rows
-    is_new = np.array([picture not in data.learnt for picture in data.pictures[: extraction.count]])
-    evaluation = Evaluation.of(model.out_of_fold, rows.labels)[is_new]
+    is_evidence = data.is_evidence[: extraction.count]
+    evaluation = Evaluation.of(model.out_of_fold, rows.labels)[is_evidence]
     out_of_fold = metric_of(evaluation, data)
     last_layer = out_of_fold
     if model.classifier.views != (0,) and out_of_fold is not None:
@@ -120,11 +120,11 @@ def _frozen(spec: ModelSpec, data: TrialData, allowance: Allowance) -> Candidate
     return Candidate(
         spec,
         trial,
-        held_out=list(compress(data.pictures, is_new)),
+        held_out=list(compress(data.pictures, is_evidence)),
         evaluation=evaluation,
         save=model.save,
         test=lambda: _tested(extraction.extractor, logits, data),
-        logits=model.out_of_fold[is_new],
+        logits=model.out_of_fold[is_evidence],
         int8=extraction.extractor.load().int8,
         frozen=model,
     )

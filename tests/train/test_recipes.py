@@ -35,6 +35,7 @@ from metarank_core.trials.output import Output
 from metarank_core.trials.reading import ShrunkCopies
 from metarank_core.trials.running import run_trial
 from metarank_core.zoo.resolve import resolve_models
+from tests.finetune.parts import colour_model
 from tests.model.parts import SIDE, trial_data
 
 pytestmark = pytest.mark.slow
@@ -196,3 +197,18 @@ def test_a_blend_with_the_networks_own_depths_is_saved_as_it_was_evaluated(shape
     assert own.argmax(1).tolist() == head.logits(finetuned.rows.views[0]).argmax(1).tolist()
     assert (model.record.kind, list(tmp_path.glob("frozen-*"))) == ("blend", [])
     assert blended_with_depths(finetuned, (0,), data) is None
+
+
+def test_look_alikes_within_a_validation_split_do_not_flatter_the_frozen_model(tmp_path):
+    # Each split has its own colours, and those of the validation split are swapped.
+    random = np.random.default_rng(0)
+    for split, tints in {"train": (60, 200), "val": (170, 90), "test": (60, 200)}.items():
+        for label, tint in enumerate(tints):
+            (tmp_path / split / str(label)).mkdir(parents=True)
+            for number in range(30):
+                pixels = random.normal(tint, 12, (16, 16, 3)).clip(0, 255).astype(np.uint8)
+                Image.fromarray(pixels).save(tmp_path / f"{split}/{label}/{number}.png")
+    training = Training.of("frozen", Recipe(steps=0, head="fitted"), "accuracy", 60)
+    with open_dataset(tmp_path) as dataset:
+        trial = run_trial(colour_model("any"), training, trial_data(dataset)).trial
+    assert (trial.validation, trial.held_out, trial.held_out_images) == (0, 0, 60)
