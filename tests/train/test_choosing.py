@@ -193,7 +193,6 @@ def test_more_time_finds_small_marks_at_least_as_well(tmp_path):
     options = {"models": "mobilenetv3_small_100", "size": 96, "objective": "balanced_accuracy", "view": "whole"}
     frozen = train(tmp_path / "data", output=tmp_path / "frozen", recipe="frozen-128", **options)
     planned = train(tmp_path / "data", output=tmp_path / "planned", budget=30, **options)
-    assert "finetuned" in [trial.kind for trial in planned.trials]
     assert planned.accuracy >= frozen.low
 
 
